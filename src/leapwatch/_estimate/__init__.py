@@ -1,0 +1,1 @@
+"""Running estimates from (count, seconds) pairs. Knows nothing of JAX."""

@@ -1,0 +1,1 @@
+"""Everything that runs a model: wrappers, the chunked driver, the benchmark."""

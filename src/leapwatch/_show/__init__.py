@@ -1,0 +1,1 @@
+"""Bars and log lines. Knows nothing of NumPyro."""

@@ -1,0 +1,1 @@
+"""Export to ArviZ, and storage."""
