@@ -1,0 +1,95 @@
+"""Every use of NumPyro's private names. pyproject.toml pins the release that they match."""
+
+import copy
+from typing import Any
+
+import numpyro.infer
+from numpyro.infer import HMC, NUTS, SA
+from numpyro.infer.hmc_util import euclidean_kinetic_energy
+from numpyro.infer.util import _unconstrain_params
+from numpyro.primitives import _PYRO_STACK
+from numpyro.util import _is_under_jax_transform
+
+# What a kernel works out in `init`, as opposed to what the user set.
+_DERIVED = {
+    "_init_fn", "_sample_fn", "_potential_fn_gen", "_postprocess_fn", "_inv_transforms",
+    "_dynamic_support", "_wa_update", "_batch_log_density", "batch_log_density", "_gibbs_update",
+    "_model", "_potential_fn",
+}  # fmt: skip
+
+
+def under_transform() -> bool:
+    """Whether an outer ``jit``, ``vmap`` or ``pmap`` is tracing us."""
+    return bool(_is_under_jax_transform())
+
+
+def computing_potential() -> bool:
+    """Whether the model is being run to find a sampler's potential energy."""
+    return any(isinstance(handler, _unconstrain_params) for handler in _PYRO_STACK)
+
+
+def is_initialised(kernel: Any) -> bool:
+    return getattr(kernel, "_sample_fn", None) is not None
+
+
+def forget_initialisation(kernel: Any) -> None:
+    """Make the next ``init`` build the kernel's step anew, and not wrap or reuse the old one."""
+    if isinstance(kernel, HMC | SA):
+        kernel._init_fn = kernel._sample_fn = None
+
+
+def uninitialised_copy(kernel: Any) -> Any:
+    fresh = copy.copy(kernel)
+    forget_initialisation(fresh)
+    return fresh
+
+
+def is_plain_hmc(kernel: Any) -> bool:
+    """Whether the kernel's step follows from its settings and its potential alone."""
+    return type(kernel) in (HMC, NUTS) and kernel._kinetic_fn is euclidean_kinetic_energy
+
+
+def potential_fn(kernel: Any) -> Any:
+    """The potential that a kernel without a model was given."""
+    return getattr(kernel, "_potential_fn", None)
+
+
+def kernel_settings(kernel: Any) -> dict[str, Any]:
+    """The kernel's attributes, under the names of its arguments."""
+    return {k.lstrip("_"): v for k, v in vars(kernel).items() if k not in _DERIVED}
+
+
+def last_arguments(mcmc: numpyro.infer.MCMC) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The model's arguments in the latest run."""
+    return mcmc._args, mcmc._kwargs
+
+
+def has_run(mcmc: numpyro.infer.MCMC) -> bool:
+    return mcmc._states is not None
+
+
+def jits_model_args(mcmc: numpyro.infer.MCMC) -> bool:
+    return bool(mcmc._jit_model_args)
+
+
+def publish(
+    mcmc: numpyro.infer.MCMC,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    fields: dict[str, Any],
+    flat_fields: dict[str, Any],
+    last_state: Any,
+) -> None:
+    """Put a run's results where ``get_samples`` and ArviZ look for them."""
+    mcmc._args, mcmc._kwargs = args, kwargs
+    mcmc._states, mcmc._states_flat, mcmc._last_state = fields, flat_fields, last_state
+
+
+def without_extra_fields(mcmc: numpyro.infer.MCMC) -> numpyro.infer.MCMC:
+    """A stand-in that holds only the draws, so that ArviZ copies no extra field."""
+    bare = numpyro.infer.MCMC.__new__(numpyro.infer.MCMC)
+    vars(bare).update(vars(mcmc))
+    bare._states = {mcmc._sample_field: mcmc._states[mcmc._sample_field]}
+    if mcmc._states_flat is not None:
+        bare._states_flat = {mcmc._sample_field: mcmc._states_flat[mcmc._sample_field]}
+    return bare
