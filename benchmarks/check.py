@@ -1,0 +1,93 @@
+"""The long evaluations of `lw.check`: `python benchmarks/check.py [part ...]`.
+
+The parts are `faults`, `sound`, `posteriordb` and `time`; by default all of them run.
+"""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import posteriors
+from harness import Table, paired_ratio
+
+import leapwatch as lw
+
+TESTS = Path(__file__).resolve().parents[1] / "tests"
+sys.path.insert(0, str(TESTS))
+
+from check_models import FAULTY, SOUND  # noqa: E402
+
+SEEDS = range(5)
+
+# Each side is a first call in a new process, imports apart, since compilation is most of both.
+FIRST_CALL = """
+import time, jax
+from numpyro.infer import MCMC, NUTS
+from leapwatch import check
+from check_models import SCHOOLS, schools
+key = jax.random.key(0)
+start = time.perf_counter()
+{}
+print(time.perf_counter() - start)
+"""
+CHECK = "check(schools, SCHOOLS)"
+SAMPLE = """
+mcmc = MCMC(NUTS(schools), num_warmup=1000, num_samples=1000, progress_bar=False)
+mcmc.run(key, *SCHOOLS)
+jax.block_until_ready(mcmc.get_samples())
+"""
+
+
+def reports(model, args, **options):
+    return [lw.check(model, args, rng_key=jax.random.key(seed), **options) for seed in SEEDS]
+
+
+def alarms(name, model, args, **options):
+    found = [report.findings[0] for report in reports(model, args, **options) if report.findings]
+    for finding in found:
+        print(f"{name}: {finding}", file=sys.stderr)
+    return len(found)
+
+
+def faults(table):
+    right = 0
+    for name, case in FAULTY.items():
+        for report in reports(case.model, case.args):
+            if case.is_answered_by(report):
+                right += 1
+            else:
+                print(f"{name}: {report}", file=sys.stderr)
+    runs = len(FAULTY) * len(SEEDS)
+    table.row(f"Right kind, site and element in {runs} runs on faulty models", right, runs, runs)
+
+
+def sound(table):
+    count = sum(alarms(name, case.model, case.args) for name, case in SOUND.items())
+    table.row(f"False alarms in {len(SOUND) * len(SEEDS)} runs on sound models", count, 0, 0)
+
+
+def posteriordb(table):
+    with jax.enable_x64(True):
+        for name in posteriors.NAMES:
+            posterior = posteriors.load(name)
+            count = alarms(name, posterior.model, posterior.args, **posterior.kernel_kwargs)
+            table.row(f"Seeds with a finding on {name}, float64", count, 0, 0)
+
+
+def time(table):
+    def first_call(work):
+        command = [sys.executable, "-c", FIRST_CALL.format(work)]
+        return float(subprocess.run(command, cwd=TESTS, capture_output=True, check=True).stdout)
+
+    ratio = paired_ratio(lambda: first_call(CHECK), lambda: first_call(SAMPLE), pairs=3)
+    table.row("check ÷ NumPyro's first run of 1000 + 1000, eight schools", ratio, high=1)
+
+
+PARTS = {part.__name__: part for part in (faults, sound, posteriordb, time)}
+
+if __name__ == "__main__":
+    table = Table()
+    for name in sys.argv[1:] or PARTS:
+        PARTS[name](table)
+    sys.exit(table.missed)

@@ -1,0 +1,213 @@
+"""`check`: looks for faults in a model's code before any sampling."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro.infer import init_to_sample, init_to_uniform
+
+from leapwatch._explain.checks import data
+from leapwatch._explain.checks.climb import climb
+from leapwatch._explain.checks.derivatives import wrong_gradients
+from leapwatch._explain.checks.gradients import nonfinite_gradient
+from leapwatch._explain.checks.points import (
+    Values,
+    draw_points,
+    flat_positions,
+    given_positions,
+    spaced,
+)
+from leapwatch._explain.checks.precision import coarse_floats
+from leapwatch._explain.checks.size import large_program, operation_places
+from leapwatch._explain.checks.starts import bad_start, start_test, working_strategy
+from leapwatch._explain.checks.target import Point, Target, is_rejection
+from leapwatch._explain.checks.values import explain_value
+from leapwatch._explain.report import Finding, Kind, Report
+
+# Past this many operations, compiling the checks would take minutes.
+_TOO_LARGE_TO_RUN = 10_000
+# NumPyro retries a start, so rare overflows do no harm; this share of failures does.
+_OFTEN = 0.25
+_RARELY = 0.05
+_WORST_FIRST = list(Kind)
+
+
+def check(
+    model: Callable[..., Any],
+    model_args: Sequence[Any] = (),
+    model_kwargs: Mapping[str, Any] | None = None,
+    *,
+    init_strategy: Callable[..., Any] = init_to_uniform,
+    points: Values | Sequence[Values] | None = None,
+    rng_key: jax.Array | None = None,
+) -> Report:
+    """Look for faults in a model's data, density and gradient, without sampling.
+
+    A fault in the model's numbers becomes a finding. Any other error in the model, such as
+    mismatched shapes, is raised as it is.
+
+    Args:
+        model: A NumPyro model.
+        model_args: Its positional arguments, as for ``mcmc.run``.
+        model_kwargs: Its keyword arguments.
+        init_strategy: The one that you give to ``NUTS``.
+        points: Further places to look, as constrained values by site name: a dict, a list of
+            dicts, or stacked draws such as ``mcmc.get_samples()``.
+        rng_key: Chooses the random points. By default they are the same at every call.
+
+    Returns:
+        A report whose findings lead with the root cause, and are empty for a sound model.
+    """
+    if not isinstance(model_args, tuple | list):
+        raise TypeError(
+            f"model_args must be a tuple, not {type(model_args).__name__}. "
+            "For a single argument, write model_args=(value,)."
+        )
+    arguments = _unwrapped(model), tuple(model_args), model_kwargs or {}
+    rng = np.random.default_rng(0 if rng_key is None else np.asarray(jax.random.key_data(rng_key)))
+    with _expecting_bad_numbers():
+        try:
+            target = Target(*arguments)
+        except ValueError as error:
+            if not is_rejection(error):
+                raise
+            return Report((data.rejected_constant(error, *arguments),), "code")
+        positions = [] if points is None else given_positions(target, points, rng)
+        places = operation_places(target)
+        findings = [large_program(target, places)]
+        summary = f"Dimension {target.size:,}, {target.dtype}, {len(places):,} traced operations."
+        if len(places) > _TOO_LARGE_TO_RUN:
+            summary += " That is too many to compile quickly, so its numbers were not checked."
+        else:
+            findings += _examine(target, init_strategy, [target.at(x) for x in positions], rng)
+            if target.needs_forward_mode:
+                summary += " NUTS needs forward_mode_differentiation=True for its while loop."
+    found = _ranked(findings)
+    if not found:
+        return Report(summary=(summary,))
+    return Report(found, "compile" if found[0].kind == Kind.COMPILE else "code", (summary,))
+
+
+def check_at(
+    model: Callable[..., Any],
+    model_args: Sequence[Any],
+    model_kwargs: Mapping[str, Any] | None,
+    positions: Values,
+) -> tuple[Finding, ...]:
+    """Look at these unconstrained positions only, stacked by site on one leading axis."""
+    with _expecting_bad_numbers():
+        target = Target(_unwrapped(model), tuple(model_args), model_kwargs or {})
+        # A position that is itself NaN says only that something failed a step earlier.
+        points = [target.at(x) for x in flat_positions(target, positions) if np.isfinite(x).all()]
+        findings = [_undefined(target, points), nonfinite_gradient(target, points, "points")]
+        smooth = sorted((p for p in points if p.smooth), key=lambda point: point.value)
+        if smooth:
+            coarse = coarse_floats(target, [smooth[len(smooth) // 2]])
+            findings += (
+                [coarse] if coarse else wrong_gradients(target, smooth, np.random.default_rng(0))
+            )
+    return _ranked(findings)
+
+
+def _examine(
+    target: Target, init_strategy: Any, given: list[Point], rng: np.random.Generator
+) -> list[Finding | None]:
+    starts = draw_points(target, init_strategy, rng)
+    prior = [p for p in draw_points(target, init_to_sample, rng) if np.isfinite(p.position).all()]
+    findings, better_starts = _examine_values(target, starts, prior, given, rng)
+    if any(finding and finding.kind == Kind.BAD_DATA for finding in findings):
+        return findings
+    starts = [point for point in better_starts or starts if point.defined]
+
+    # A sampler climbs from its start, so it will not meet what lies far below.
+    plausible = float(np.median([point.value for point in starts])) if starts else -np.inf
+    further = [point for point in prior if point.defined and point.value >= plausible]
+    smooth = [p for p in (*starts, *further, *given) if p.smooth and p.value >= plausible]
+    path, rough = climb(target, max(smooth, key=lambda p: p.value)) if smooth else ([], [])
+
+    gradient = nonfinite_gradient(target, given, "points given") or nonfinite_gradient(
+        target, [*starts, *further, *rough], "points tried", plausible
+    )
+    if gradient and gradient.kind != Kind.BAD_DATA and not any(p.smooth for p in starts):
+        working = working_strategy(target, start_test(target, starts), rng)
+        if working:
+            message = f"{gradient.message} NUTS can start with {working[0].__name__}."
+            gradient = replace(gradient, message=message, fix={"init_strategy": working[0]})
+    findings.append(gradient)
+    if coarse := path and coarse_floats(target, path):
+        return [*findings, coarse]  # Finite differences mean nothing on so coarse a grid.
+    usable = [point for point in given if point.smooth]
+    return [
+        *findings,
+        *(wrong_gradients(target, smooth, rng) or wrong_gradients(target, usable, rng)),
+    ]
+
+
+def _examine_values(
+    target: Target,
+    starts: list[Point],
+    prior: list[Point],
+    given: list[Point],
+    rng: np.random.Generator,
+) -> tuple[list[Finding | None], list[Point]]:
+    """Findings about the density's value, and starts that work if the user's do not."""
+    fails = start_test(target, starts)
+    bad_starts, bad_prior = ([p for p in group if fails(p)] for group in (starts, prior))
+    share, prior_share = len(bad_starts) / len(starts), len(bad_prior) / max(len(prior), 1)
+    if not bad_starts and prior_share < _OFTEN:
+        return [_undefined(target, given)], []
+
+    # The least extreme failure is the least likely to be a mere overflow.
+    point = min(
+        bad_starts or bad_prior, key=lambda p: np.nan_to_num(np.abs(p.position), nan=np.inf).max()
+    )
+    finite = [p for p in (*starts, *prior, *given) if np.isfinite(p.position).all()]
+    if finite and all(map(fails, finite)):
+        found = data.impossible_observations(target, spaced(finite, 16))
+        found += data.spoiling_arguments(target, finite[0], {f.sites[0] for f in found})
+        if found:
+            return [*found], []
+
+    fault = explain_value(target, point)
+    if share < _OFTEN and not fault.is_mistake:
+        return [_undefined(target, given)], []
+    extent = f"at {len(bad_starts)} of {len(starts)} starts"
+    if bad_starts and fault.kind != Kind.BAD_DATA:
+        prior_is_fine = prior_share <= _RARELY or not fault.is_mistake
+        if (share == 1 or prior_is_fine) and (working := working_strategy(target, fails, rng)):
+            strategy, good = working
+            finding = bad_start(target, fault, extent, point, good[0], strategy, fails)
+            return [finding, _undefined(target, given)], good
+    return [fault.finding(f"{extent} and {len(bad_prior)} of {len(prior)} prior draws")], []
+
+
+def _undefined(target: Target, points: list[Point]) -> Finding | None:
+    failing = [point for point in points if not point.defined]
+    if not failing:
+        return None
+    point = min(failing, key=lambda p: np.nan_to_num(np.abs(p.position), nan=np.inf).max())
+    return explain_value(target, point).finding(f"at {len(failing)} of {len(points)} points given")
+
+
+def _ranked(findings: Sequence[Finding | None]) -> tuple[Finding, ...]:
+    return tuple(sorted(filter(None, findings), key=lambda f: _WORST_FIRST.index(f.kind)))
+
+
+def _unwrapped(model: Any) -> Callable[..., Any]:
+    # Asked of the class: NumPyro's handlers copy the attributes of what they wrap.
+    while getattr(type(model), "_leapwatch_wrapper", False):
+        model = model.__wrapped__
+    return model
+
+
+@contextmanager
+def _expecting_bad_numbers() -> Iterator[None]:
+    """Silence the alarms that the findings replace."""
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.filterwarnings("ignore", "Out-of-support values")
+        with jax.debug_nans(False), jax.debug_infs(False):
+            yield

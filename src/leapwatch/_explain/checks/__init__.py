@@ -1,0 +1,1 @@
+"""The parts of `check`: one file for each question that it asks of a model."""

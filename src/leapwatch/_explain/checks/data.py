@@ -1,0 +1,159 @@
+"""`bad-data`: faults that come in with the arguments, wherever the sampler stands."""
+
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from leapwatch._explain.checks.arguments import Argument, mended, numeric_arguments
+from leapwatch._explain.checks.origin import Origin
+from leapwatch._explain.checks.sites import SiteState, owner
+from leapwatch._explain.checks.source import first_place
+from leapwatch._explain.checks.target import Point, Target
+from leapwatch._explain.checks.wording import (
+    Index,
+    element,
+    faulty_index,
+    figure,
+    first_index,
+    others,
+    subscript,
+)
+from leapwatch._explain.report import Finding, Kind
+
+_MASK_ADVICE = (
+    "Drop or impute those values. A mask is not enough for a predictor, since NumPyro validates "
+    "masked parameters too and 0 × NaN is NaN in the gradient: replace the values as well."
+)
+
+
+def impossible_observations(target: Target, points: Sequence[Point]) -> list[Finding]:
+    """Observations that are outside their support at every one of these points."""
+    states = target.states(points[0].position)
+    outside = {name: state.outside for name, state in states.items() if np.any(state.outside)}
+    for point in points[1:] if outside else ():
+        other = target.states(point.position)
+        outside = {name: flags & other[name].outside for name, flags in outside.items()}
+        # An "observation" computed from latent values is not data.
+        outside = {
+            name: flags
+            for name, flags in outside.items()
+            if np.array_equal(states[name].value, other[name].value, equal_nan=True)
+        }
+    findings = []
+    for name, flags in outside.items():
+        state = states[name]
+        # A support with a NaN bound excludes everything, through no fault of the observation.
+        sound = not any(np.isnan(values).any() for values, _ in state.parameters.values())
+        if np.any(flags) and (sound or not np.isfinite(state.value).all()):
+            findings.append(_impossible(target, name, np.asarray(state.value), np.asarray(flags)))
+    return findings
+
+
+def spoiling_arguments(target: Target, point: Point, skip: set[str]) -> list[Finding]:
+    """Arguments whose NaNs or infinities reach a site: mending them there mends the site."""
+    states = target.states(point.position)
+    spoiled = [name for name, state in states.items() if state.damage() and name not in skip]
+    findings = []
+    for argument in _suspects(target) if spoiled else ():
+        after = mended(target, argument)
+        if after.shapes != target.shapes:
+            continue  # The model imputes these values, so it has dealt with them.
+        healed = after.states(point.position)
+        for name in spoiled:
+            if name in healed and healed[name].damage() < states[name].damage():
+                findings.append(_spoiled(target, argument, name, states[name], healed[name]))
+                break
+    return findings
+
+
+def leaking_argument(target: Target, point: Point, origin: Origin | None) -> str | None:
+    """Describe the argument whose masked NaNs or infinities reach the gradient, if one does."""
+    if origin is None or origin.constant is None:
+        return None
+    for argument in _suspects(target):
+        after = mended(target, argument)
+        if after.shapes != target.shapes:
+            continue
+        if np.isfinite(after.at(point.position).gradient).sum() > np.isfinite(point.gradient).sum():
+            return _describe(argument, origin.constant[1])
+    return None
+
+
+def rejected_constant(
+    error: ValueError, model: Any, args: tuple, kwargs: Mapping[str, Any]
+) -> Finding:
+    """For a distribution that insists on validation, and so cannot even be traced."""
+    frames = [(frame.f_code, frame.f_lasti) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    place = first_place(reversed(frames))
+    message = str(error).rstrip(".") + f", whatever the latent values, at {place}."
+    suspects = [
+        a for a in numeric_arguments(model, args, kwargs) if not np.isfinite(a.values).all()
+    ]
+    evidence = "".join(f" {_describe(argument, ())}." for argument in suspects)
+    advice = " Correct the parameter, or drop validate_args=True to learn the site and element."
+    return Finding(Kind.BAD_DATA if suspects else Kind.NONFINITE_VALUE, message + evidence + advice)
+
+
+def _suspects(target: Target) -> list[Argument]:
+    arguments = numeric_arguments(target.model, target.args, target.kwargs)
+    return [argument for argument in arguments if not np.isfinite(argument.values).all()]
+
+
+def _describe(argument: Argument, near: Index) -> str:
+    """Name a non-finite element, from the row at `near` if there is one there."""
+    flags = ~np.isfinite(argument.values)
+    row = near[: flags.ndim]
+    fits = all(i < n for i, n in zip(row, flags.shape, strict=False)) and flags[row].any()
+    index = (*row, *first_index(flags[row])) if fits else first_index(flags)
+    more = f", one of {flags.sum()} such values" if flags.sum() > 1 else ""
+    value = figure(argument.values[index])
+    return f"Argument {argument.label}{subscript(index)} is {value}{more}"
+
+
+def _spoiled(
+    target: Target, argument: Argument, name: str, before: SiteState, after: SiteState
+) -> Finding:
+    flags = ~np.isfinite(before.log_prob)
+    advice = "Drop or impute it, or correct whatever produced it."
+    if np.shape(after.log_prob) == flags.shape:
+        flags = flags & np.isfinite(after.log_prob)
+    if not flags.any():
+        invalid = (bad for _, bad in before.parameters.values() if np.any(bad))
+        flags, advice = before.by_element(next(invalid, True)), _MASK_ADVICE
+    site, index = owner(name), faulty_index(flags)
+    message = (
+        f"{_describe(argument, first_index(flags))}. It spoils {element(site, index)}"
+        f"{others(flags)}, at {target.location(site)}. {advice}"
+    )
+    return Finding(Kind.BAD_DATA, message, (site,), index)
+
+
+def _impossible(target: Target, name: str, value: np.ndarray, flags: np.ndarray) -> Finding:
+    index = first_index(flags)
+    event = value.shape[flags.ndim :]
+    whole = np.broadcast_to(value, flags.shape + event) if value.ndim <= flags.ndim else value
+    observed = whole[index]
+    shown = figure(observed) if not event else np.array2string(observed, threshold=6, precision=4)
+    source = ""
+    for argument in numeric_arguments(target.model, target.args, target.kwargs):
+        values = argument.values
+        if values.size == whole.size and np.allclose(values.ravel(), whole.ravel(), equal_nan=True):
+            own = index if event else first_index(flags.reshape(values.shape))
+            source = f" It is argument {argument.label}{subscript(own)}."
+            break
+    else:
+        if not np.isfinite(observed).all():
+            source = "".join(f" {_describe(a, index)}." for a in _suspects(target))
+    advice = (
+        "Correct the data, or choose a distribution that allows it."
+        if np.isfinite(observed).all()
+        else "Drop it, or mask it with numpyro.handlers.mask."
+    )
+    message = (
+        f"The observation at {element(name, faulty_index(flags))}{others(flags)} is {shown}, "
+        f"outside the support of {target.families[name]} at {target.location(name)}.{source} "
+        f"{advice}"
+    )
+    return Finding(Kind.BAD_DATA, message, (name,), faulty_index(flags))

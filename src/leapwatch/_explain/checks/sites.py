@@ -1,0 +1,110 @@
+"""What can be wrong at one sample site, element by element."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from numpyro.distributions import constraints
+
+Site = dict[str, Any]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SiteState:
+    """One site at one point.
+
+    Attributes:
+        value: The observation, or the latent value.
+        log_prob: The site's term, not yet summed.
+        outside: Where an unmasked observation is outside the support.
+        parameters: By description, each parameter's values and where they break its constraint.
+    """
+
+    value: Any
+    log_prob: Any
+    outside: Any
+    parameters: dict[str, tuple[Any, Any]]
+
+    def by_element(self, flags: Any) -> np.ndarray:
+        """Spread a parameter's flags over the site's elements."""
+        try:
+            return np.broadcast_to(flags, np.shape(self.log_prob))
+        except ValueError:  # The parameter has axes of its own, as in a masked event.
+            return np.full(np.shape(self.log_prob), np.any(flags))
+
+    def damage(self) -> int:
+        """How many elements are at fault, in any way."""
+        invalid = sum(np.sum(flags) for _, flags in self.parameters.values())
+        return int(np.sum(~np.isfinite(self.log_prob)) + np.sum(self.outside) + invalid)
+
+
+def is_latent(site: Site) -> bool:
+    """Whether NUTS moves this site."""
+    return site["type"] == "sample" and not site["is_observed"] and not site["fn"].is_discrete
+
+
+def owner(name: str) -> str:
+    """The user's site behind a term: NumPyro adds each Jacobian as a factor of its own."""
+    jacobian = re.fullmatch(r"_(.+)_log_det", name)
+    return jacobian[1] if jacobian else name
+
+
+def term(site: Site) -> jax.Array:
+    """The site's log-density, by element even where the user has declared them one event."""
+    log_prob = _elementwise(site["fn"]).log_prob(site["value"])
+    return jnp.asarray(log_prob if site["scale"] is None else log_prob * site["scale"])
+
+
+def state_of(site: Site) -> SiteState:
+    return SiteState(site["value"], term(site), outside_support(site), checked_parameters(site))
+
+
+def outside_support(site: Site) -> Any:
+    return _outside(_elementwise(site["fn"]), site["value"]) if site["is_observed"] else False
+
+
+def checked_parameters(site: Site) -> dict[str, tuple[Any, Any]]:
+    """The tests that NumPyro's validation applies, which it skips on traced values."""
+    checked = {}
+    fn = site["fn"]
+    while isinstance(fn, dist.Distribution) and not isinstance(fn, dist.Unit):
+        for name, value in fn.get_args().items():
+            constraint = fn.arg_constraints[name]
+            if value is not None and not constraints.is_dependent(constraint):
+                label = f"{name} of {type(fn).__name__}"
+                checked[label] = (value, jnp.logical_not(constraint(value)))
+        fn = getattr(fn, "base_dist", None)
+    return checked
+
+
+def family(fn: Any) -> str:
+    """The distribution's name as the user wrote it, without NumPyro's wrappers."""
+    while isinstance(fn, dist.Independent | dist.ExpandedDistribution | dist.MaskedDistribution):
+        fn = fn.base_dist
+    return type(fn).__name__
+
+
+def _elementwise(fn: Any) -> Any:
+    while isinstance(fn, dist.Independent):
+        fn = fn.base_dist
+    return fn
+
+
+def _outside(fn: Any, value: Any) -> Any:
+    if isinstance(fn, dist.MaskedDistribution):
+        # The mask is private, but a masked term is exactly zero.
+        return _outside(fn.base_dist, value) & (fn.log_prob(value) != 0)
+    if isinstance(fn, dist.Independent):
+        flags = _outside(fn.base_dist, value)
+        depth = min(fn.reinterpreted_batch_ndims, jnp.ndim(flags))
+        return jnp.any(flags, axis=tuple(range(-depth, 0)))
+    if isinstance(fn, dist.ExpandedDistribution):
+        return _outside(fn.base_dist, value)
+    if isinstance(fn, dist.Unit) or fn.support is None or constraints.is_dependent(fn.support):
+        return False
+    return jnp.logical_not(fn.support(jnp.asarray(value)))

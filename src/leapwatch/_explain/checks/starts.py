@@ -1,0 +1,77 @@
+"""`bad-init`: a start that fails, where another init strategy works."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpyro.infer import init_to_feasible, init_to_mean, init_to_median, init_to_uniform
+
+from leapwatch._explain.checks.points import draw_points
+from leapwatch._explain.checks.target import Point, Target
+from leapwatch._explain.checks.values import Fault
+from leapwatch._explain.checks.wording import Index, element
+from leapwatch._explain.report import Finding, Kind
+
+Fails = Callable[[Point], bool]
+
+_STRATEGIES = (init_to_median, init_to_mean, init_to_feasible, init_to_uniform)
+_RELIABLE = 0.95
+
+
+def start_test(target: Target, starts: Sequence[Point]) -> Fails:
+    """Tell which starts NumPyro would refuse for their value, or for a parameter's."""
+    # Whether an invalid parameter raises depends on validate_args and on scan, so ask NumPyro.
+    doubtful = next((p for p in starts if p.defined and not p.parameters_fit), None)
+    strict = doubtful is None or target.is_rejected_at(doubtful.position)
+    return lambda point: not point.defined or (strict and not point.parameters_fit)
+
+
+def working_strategy(
+    target: Target, fails: Fails, rng: np.random.Generator
+) -> tuple[Any, list[Point]] | None:
+    """The first of NumPyro's strategies that works for nearly every seed, with its starts."""
+    for strategy in _STRATEGIES:
+        points = draw_points(target, strategy, rng)
+        good = [point for point in points if point.smooth and not fails(point)]
+        if len(good) >= _RELIABLE * len(points):
+            return strategy, good
+    return None
+
+
+def bad_start(
+    target: Target, fault: Fault, extent: str, bad: Point, good: Point, strategy: Any, fails: Fails
+) -> Finding:
+    site, index = _misplaced(target, bad, good, fails)
+    blame = f" The start of {element(site, index)} is to blame." if site else ""
+    message = (
+        f"{fault.fact} {extent}. {fault.cause}{blame} With "
+        f"init_strategy=numpyro.infer.{strategy.__name__} the density and gradient are finite."
+    )
+    sites = tuple(dict.fromkeys(name for name in (site, fault.site) if name))
+    index = index if site else fault.index
+    return Finding(Kind.BAD_INIT, message, sites, index, fix={"init_strategy": strategy})
+
+
+def _misplaced(
+    target: Target, bad: Point, good: Point, fails: Fails
+) -> tuple[str | None, Index | None]:
+    """The site whose start cures the failure, or else causes it, when it alone is exchanged."""
+
+    def moved(base: Point, other: Point, span: range) -> Point:
+        position = base.position.copy()
+        position[span] = other.position[span]
+        return target.at(position)
+
+    def cures(span: range) -> bool:
+        return not fails(moved(bad, good, span))
+
+    for name, span in target.spans.items():
+        if cures(span):
+            while len(span) > 1:
+                halves = span[: len(span) // 2], span[len(span) // 2 :]
+                if (half := next(filter(cures, halves), None)) is None:
+                    return name, None
+                span = half
+            return target.locate(span[0])
+    causes = (name for name, span in target.spans.items() if fails(moved(good, bad, span)))
+    return next(causes, None), None

@@ -1,0 +1,132 @@
+"""`nonfinite-value`: which site has no density at a point, and why."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from leapwatch._explain.checks.origin import Origin, find_origin
+from leapwatch._explain.checks.sites import SiteState, owner
+from leapwatch._explain.checks.target import Point, Target
+from leapwatch._explain.checks.wording import (
+    Index,
+    element,
+    faulty_index,
+    figure,
+    first_index,
+    others,
+)
+from leapwatch._explain.report import Finding, Kind
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Why the density fails at one point.
+
+    Attributes:
+        fact: What happens and where, as the start of a sentence.
+        is_mistake: Whether exact arithmetic would fail too, so that rounding is no excuse.
+    """
+
+    site: str | None
+    index: Index | None
+    fact: str
+    cause: str
+    advice: str
+    is_mistake: bool = False
+    kind: Kind = Kind.NONFINITE_VALUE
+
+    def finding(self, extent: str) -> Finding:
+        message = f"{self.fact} {extent}. {self.cause} {self.advice}"
+        return Finding(self.kind, message, (self.site,) if self.site else (), self.index)
+
+
+def explain_value(target: Target, point: Point) -> Fault:
+    """Blame the first site that fails; those after it may only inherit its NaN."""
+    if not np.isfinite(point.position).all():
+        site, index = target.locate(int(np.argmin(np.isfinite(point.position))))
+        return Fault(
+            site,
+            index,
+            f"There is no unconstrained value for {element(site, index)}",
+            f"The value is outside the support of {target.families[site]}, or on its edge.",
+            "Use a value strictly inside it.",
+        )
+    states = target.states(point.position)
+    broken = [name for name, state in states.items() if not np.isfinite(state.log_prob).all()]
+    broken = broken or [name for name, state in states.items() if state.damage()]
+    if not broken:
+        return Fault(
+            None,
+            None,
+            f"The log-density is {figure(point.value)}",
+            "Each site's term is finite, so it fails in their sum or for some enumerated value.",
+            "Rescale the model, and check every value that a discrete site can take.",
+        )
+    return _explain_site(target, point, broken[0], states[broken[0]])
+
+
+def _explain_site(target: Target, point: Point, name: str, state: SiteState) -> Fault:
+    site, flags = owner(name), ~np.isfinite(state.log_prob)
+    invalid = {label: pair for label, pair in state.parameters.items() if np.any(pair[1])}
+    origin = None
+    if flags.any():
+        position = target.term_names.index(name)
+        origin = find_origin(
+            lambda x: target.terms(x)[position], point.position, first_index(flags)
+        )
+        fact = f"The log-density is {figure(state.log_prob[first_index(flags)])} at"
+    else:
+        flags = state.by_element(next((bad for _, bad in invalid.values()), state.outside))
+        fact = "NumPyro's validation fails for"
+    index = faulty_index(flags)
+    fact = f"{fact} {element(site, index)}{others(flags)}, {target.location(site)},"
+
+    def fault(cause: str, advice: str, is_mistake: bool) -> Fault:
+        return Fault(site, index, fact, cause, advice, is_mistake)
+
+    if origin and origin.constant and _is_data(origin):
+        cause = (
+            f"An array that the model closes over, or computes with NumPy, holds "
+            f"{figure(origin.constant[0][origin.constant[1]])} at index {list(origin.constant[1])}."
+        )
+        return Fault(site, index, fact, cause, "Drop or impute it.", True, Kind.BAD_DATA)
+    if origin and origin.place and not (invalid and _all_finite(invalid)):
+        return fault(f"It starts in {origin}.", _advice(origin), origin.is_domain_error)
+    if invalid:
+        label, (values, bad) = next(iter(invalid.items()))
+        value = np.asarray(values)[first_index(bad)]
+        shown = figure(value) if value.ndim == 0 else "a vector or matrix"
+        return fault(
+            f"The {label} is {shown}, which that distribution does not allow.",
+            "Give it a prior with the right support, or map it there with exp, sigmoid or softmax.",
+            bool(value.ndim == 0 and np.isfinite(value) and value != 0),
+        )
+    if np.any(state.outside):
+        return fault(
+            f"The observation is outside the support of {target.families[site]} there.",
+            "NUTS cannot see such a wall: bound the parameter's prior so that the data always fit.",
+            False,
+        )
+    if origin:
+        cause = f"It starts inside the distribution, in {origin}."
+        return fault(cause, _advice(origin), origin.is_domain_error)
+    return fault("No single operation could be blamed.", "Check that site's parameters.", False)
+
+
+def _all_finite(parameters: dict[str, tuple[np.ndarray, np.ndarray]]) -> bool:
+    return all(np.isfinite(values).all() for values, _ in parameters.values())
+
+
+def _is_data(origin: Origin) -> bool:
+    """A lone constant, or one that is selected, is the code's way of saying "impossible"."""
+    return bool(origin.constant and origin.constant[1]) and origin.operation != "select_n"
+
+
+def _advice(origin: Origin) -> str:
+    if origin.is_overflow:
+        return "That overflows: rescale its input, or stay on the log scale (logits, logsumexp)."
+    if origin.operation == "select_n" and np.isinf(origin.result):
+        return "NUTS cannot see such a wall: declare the constraint in the parameter's prior."
+    if "cholesky" in origin.function:
+        return "The matrix is not positive definite there: add jitter to its diagonal."
+    return "Keep that operation's input in its domain, by a prior's support or a transform."

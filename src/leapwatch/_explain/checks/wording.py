@@ -1,0 +1,39 @@
+"""How sites, elements and counts are written in findings."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+Index = tuple[int, ...]
+
+
+def subscript(index: Index | None) -> str:
+    return f"[{', '.join(map(str, index))}]" if index else ""
+
+
+def element(site: str, index: Index | None = None) -> str:
+    """``site "scale", index [3]``."""
+    return f'site "{site}"' + (f", index {subscript(index)}" if index else "")
+
+
+def figure(value: ArrayLike) -> str:
+    return f"{float(np.asarray(value)):.4g}".replace("nan", "NaN")
+
+
+def first_index(flags: ArrayLike) -> Index:
+    flags = np.asarray(flags)
+    return tuple(int(i) for i in np.unravel_index(np.argmax(flags), flags.shape))
+
+
+def faulty_index(flags: ArrayLike) -> Index | None:
+    """The first flagged element, or None if they all are and so none stands out."""
+    flags = np.asarray(flags)
+    return None if flags.size > 1 and flags.all() else first_index(flags)
+
+
+def others(flags: ArrayLike) -> str:
+    """`` (and 2 more)``, to follow the element that `faulty_index` chose."""
+    flags = np.asarray(flags)
+    count = int(flags.sum())
+    if count < 2:
+        return ""
+    return f" (all {count} elements)" if count == flags.size else f" (and {count - 1} more)"
