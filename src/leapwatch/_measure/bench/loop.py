@@ -42,12 +42,10 @@ class _Program:
 
     @property
     def peak_bytes(self) -> int | None:
-        """The compiler's own figure for inputs, outputs and scratch space, if it gives one."""
+        """The compiler's own figure for scratch space and outputs, if it gives one."""
         memory = self._compiled.memory_analysis()
-        if memory is None:
-            return None
-        ends = memory.argument_size_in_bytes + memory.output_size_in_bytes
-        return ends + memory.temp_size_in_bytes - memory.alias_size_in_bytes
+        # Inputs are left out: some versions of JAX count the data among them, and others do not.
+        return memory and memory.temp_size_in_bytes + memory.output_size_in_bytes
 
     @property
     def flops(self) -> float:
@@ -102,6 +100,8 @@ class Calls(_Program):
     def __init__(self, density: Density, position: Any, mode: Mode) -> None:
         self._position = _on_device(position)
         super().__init__(_evaluator(density, mode), self._position)
+        # The first call moves the data to the device.
+        self.run(1)
 
     def run(self, count: int) -> None:
         for _ in range(count):

@@ -45,6 +45,8 @@ class _Series:
         self._count = 1
         self._spent = 0.0
         self._rounds: list[float] = []
+        # A program's first call moves its data to the device, which can outlast the whole budget.
+        work(0)
 
     def run_round(self) -> None:
         start = clock.now()
