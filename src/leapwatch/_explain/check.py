@@ -19,20 +19,14 @@ from leapwatch._explain.checks.points import (
     draw_points,
     flat_positions,
     given_positions,
-    spaced,
 )
 from leapwatch._explain.checks.precision import coarse_floats
-from leapwatch._explain.checks.size import large_program, operation_places
-from leapwatch._explain.checks.starts import bad_start, start_test, working_strategy
+from leapwatch._explain.checks.size import HUGE, large_program, program_size
+from leapwatch._explain.checks.starts import examine_values, start_test, working_strategy
 from leapwatch._explain.checks.target import Point, Target, is_rejection
-from leapwatch._explain.checks.values import explain_value
+from leapwatch._explain.checks.values import undefined_at
 from leapwatch._explain.report import Finding, Kind, Report
 
-# Past this many operations, compiling the checks would take minutes.
-_TOO_LARGE_TO_RUN = 10_000
-# NumPyro retries a start, so rare overflows do no harm; this share of failures does.
-_OFTEN = 0.25
-_RARELY = 0.05
 _WORST_FIRST = list(Kind)
 
 
@@ -77,10 +71,10 @@ def check(
                 raise
             return Report((data.rejected_constant(error, *arguments),), "code")
         positions = [] if points is None else given_positions(target, points, rng)
-        places = operation_places(target)
-        findings = [large_program(target, places)]
-        summary = f"Dimension {target.size:,}, {target.dtype}, {len(places):,} traced operations."
-        if len(places) > _TOO_LARGE_TO_RUN:
+        size = program_size(target)
+        findings = [large_program(target, size)]
+        summary = f"Dimension {target.size:,}, {target.dtype}, {size:,} traced operations."
+        if size > HUGE:
             summary += " That is too many to compile quickly, so its numbers were not checked."
         else:
             findings += _examine(target, init_strategy, [target.at(x) for x in positions], rng)
@@ -103,7 +97,7 @@ def check_at(
         target = Target(_unwrapped(model), tuple(model_args), model_kwargs or {})
         # A position that is itself NaN says only that something failed a step earlier.
         points = [target.at(x) for x in flat_positions(target, positions) if np.isfinite(x).all()]
-        findings = [_undefined(target, points), nonfinite_gradient(target, points, "points")]
+        findings = [undefined_at(target, points), nonfinite_gradient(target, points, "points")]
         smooth = sorted((p for p in points if p.smooth), key=lambda point: point.value)
         if smooth:
             coarse = coarse_floats(target, [smooth[len(smooth) // 2]])
@@ -118,9 +112,13 @@ def _examine(
 ) -> list[Finding | None]:
     starts = draw_points(target, init_strategy, rng)
     prior = [p for p in draw_points(target, init_to_sample, rng) if np.isfinite(p.position).all()]
-    findings, better_starts = _examine_values(target, starts, prior, given, rng)
-    if any(finding and finding.kind == Kind.BAD_DATA for finding in findings):
+    early, better_starts = examine_values(target, starts, prior, rng)
+    findings: list[Finding | None] = [*early]
+    if any(finding.kind == Kind.BAD_DATA for finding in early):
         return findings
+    at_given = undefined_at(target, given)
+    if at_given and all(at_given.sites != finding.sites for finding in early):
+        findings.append(at_given)
     starts = [point for point in better_starts or starts if point.defined]
 
     # A sampler climbs from its start, so it will not meet what lies far below.
@@ -145,52 +143,6 @@ def _examine(
         *findings,
         *(wrong_gradients(target, smooth, rng) or wrong_gradients(target, usable, rng)),
     ]
-
-
-def _examine_values(
-    target: Target,
-    starts: list[Point],
-    prior: list[Point],
-    given: list[Point],
-    rng: np.random.Generator,
-) -> tuple[list[Finding | None], list[Point]]:
-    """Findings about the density's value, and starts that work if the user's do not."""
-    fails = start_test(target, starts)
-    bad_starts, bad_prior = ([p for p in group if fails(p)] for group in (starts, prior))
-    share, prior_share = len(bad_starts) / len(starts), len(bad_prior) / max(len(prior), 1)
-    if not bad_starts and prior_share < _OFTEN:
-        return [_undefined(target, given)], []
-
-    # The least extreme failure is the least likely to be a mere overflow.
-    point = min(
-        bad_starts or bad_prior, key=lambda p: np.nan_to_num(np.abs(p.position), nan=np.inf).max()
-    )
-    finite = [p for p in (*starts, *prior, *given) if np.isfinite(p.position).all()]
-    if finite and all(map(fails, finite)):
-        found = data.impossible_observations(target, spaced(finite, 16))
-        found += data.spoiling_arguments(target, finite[0], {f.sites[0] for f in found})
-        if found:
-            return [*found], []
-
-    fault = explain_value(target, point)
-    if share < _OFTEN and not fault.is_mistake:
-        return [_undefined(target, given)], []
-    extent = f"at {len(bad_starts)} of {len(starts)} starts"
-    if bad_starts and fault.kind != Kind.BAD_DATA:
-        prior_is_fine = prior_share <= _RARELY or not fault.is_mistake
-        if (share == 1 or prior_is_fine) and (working := working_strategy(target, fails, rng)):
-            strategy, good = working
-            finding = bad_start(target, fault, extent, point, good[0], strategy, fails)
-            return [finding, _undefined(target, given)], good
-    return [fault.finding(f"{extent} and {len(bad_prior)} of {len(prior)} prior draws")], []
-
-
-def _undefined(target: Target, points: list[Point]) -> Finding | None:
-    failing = [point for point in points if not point.defined]
-    if not failing:
-        return None
-    point = min(failing, key=lambda p: np.nan_to_num(np.abs(p.position), nan=np.inf).max())
-    return explain_value(target, point).finding(f"at {len(failing)} of {len(points)} points given")
 
 
 def _ranked(findings: Sequence[Finding | None]) -> tuple[Finding, ...]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from numbers import Real
 from typing import Any
 
@@ -38,12 +38,18 @@ def numeric_arguments(model: Any, args: tuple, kwargs: Mapping[str, Any]) -> lis
     return found
 
 
-def mended(target: Target, argument: Argument) -> Target:
-    """The same model, with a typical value in place of each non-finite one in this argument."""
-    finite = np.isfinite(argument.values)
-    kept = np.sort(argument.values[finite])
-    typical = kept[len(kept) // 2] if len(kept) else 1
-    return Target(target.model, *argument.replaced(np.where(finite, argument.values, typical)))
+def mended(target: Target, labels: Collection[str]) -> Target:
+    """The same model, with a typical value in place of each non-finite one in these arguments."""
+    args, kwargs = target.args, target.kwargs
+    for label in labels:
+        argument = next(
+            a for a in numeric_arguments(target.model, args, kwargs) if a.label == label
+        )
+        finite = np.isfinite(argument.values)
+        kept = np.sort(argument.values[finite])
+        typical = kept[len(kept) // 2] if len(kept) else 1
+        args, kwargs = argument.replaced(np.where(finite, argument.values, typical))
+    return Target(target.model, args, kwargs)
 
 
 def _search(label: str, value: Any, put: Callable[..., Any]) -> Iterator[Argument]:

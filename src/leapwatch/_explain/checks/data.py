@@ -1,7 +1,7 @@
 """`bad-data`: faults that come in with the arguments, wherever the sampler stands."""
 
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,15 +55,14 @@ def spoiling_arguments(target: Target, point: Point, skip: set[str]) -> list[Fin
     """Arguments whose NaNs or infinities reach a site: mending them there mends the site."""
     states = target.states(point.position)
     spoiled = [name for name, state in states.items() if state.damage() and name not in skip]
-    findings = []
-    for argument in _suspects(target) if spoiled else ():
-        after = mended(target, argument)
-        if after.shapes != target.shapes:
-            continue  # The model imputes these values, so it has dealt with them.
+    findings: list[Finding] = []
+    for group, after in _mendings(target) if spoiled else ():
+        if findings and len(group) > 1:
+            break
         healed = after.states(point.position)
         for name in spoiled:
             if name in healed and healed[name].damage() < states[name].damage():
-                findings.append(_spoiled(target, argument, name, states[name], healed[name]))
+                findings.append(_spoiled(target, group, name, states[name], healed[name]))
                 break
     return findings
 
@@ -72,12 +71,9 @@ def leaking_argument(target: Target, point: Point, origin: Origin | None) -> str
     """Describe the argument whose masked NaNs or infinities reach the gradient, if one does."""
     if origin is None or origin.constant is None:
         return None
-    for argument in _suspects(target):
-        after = mended(target, argument)
-        if after.shapes != target.shapes:
-            continue
+    for group, after in _mendings(target):
         if np.isfinite(after.at(point.position).gradient).sum() > np.isfinite(point.gradient).sum():
-            return _describe(argument, origin.constant[1])
+            return ". ".join(_describe(argument, origin.constant[1]) for argument in group)
     return None
 
 
@@ -101,6 +97,17 @@ def _suspects(target: Target) -> list[Argument]:
     return [argument for argument in arguments if not np.isfinite(argument.values).all()]
 
 
+def _mendings(target: Target) -> Iterator[tuple[list[Argument], Target]]:
+    """Mend each suspect alone, then all at once, as a missing row is NaN in several."""
+    suspects = _suspects(target)
+    groups = [[argument] for argument in suspects] + ([suspects] if len(suspects) > 1 else [])
+    for group in groups:
+        after = mended(target, [argument.label for argument in group])
+        # Other shapes mean that the model imputes these values, and so has dealt with them.
+        if after.shapes == target.shapes:
+            yield group, after
+
+
 def _describe(argument: Argument, near: Index) -> str:
     """Name a non-finite element, from the row at `near` if there is one there."""
     flags = ~np.isfinite(argument.values)
@@ -113,7 +120,7 @@ def _describe(argument: Argument, near: Index) -> str:
 
 
 def _spoiled(
-    target: Target, argument: Argument, name: str, before: SiteState, after: SiteState
+    target: Target, group: list[Argument], name: str, before: SiteState, after: SiteState
 ) -> Finding:
     flags = ~np.isfinite(before.log_prob)
     advice = "Drop or impute it, or correct whatever produced it."
@@ -123,8 +130,9 @@ def _spoiled(
         invalid = (bad for _, bad in before.parameters.values() if np.any(bad))
         flags, advice = before.by_element(next(invalid, True)), _MASK_ADVICE
     site, index = owner(name), faulty_index(flags)
+    causes = ". ".join(_describe(argument, first_index(flags)) for argument in group)
     message = (
-        f"{_describe(argument, first_index(flags))}. It spoils {element(site, index)}"
+        f"{causes}. That spoils {element(site, index)}"
         f"{others(flags)}, at {target.location(site)}. {advice}"
     )
     return Finding(Kind.BAD_DATA, message, (site,), index)

@@ -81,7 +81,8 @@ class _Tester:
     def failures(self, span: range) -> list[tuple[Point, np.ndarray, Mismatch]]:
         """The points that convict this stretch of the gradient: two at least, if there are two."""
         directions = np.zeros(self.signs.shape, np.int8)
-        directions[:, span] = self.signs[:, span] if len(span) > 1 else 1
+        columns = slice(span.start, span.stop)
+        directions[:, columns] = self.signs[:, columns] if len(span) > 1 else 1
         pairs = list(zip(self.points, directions, strict=True))
         usual = float(np.median([abs(point.gradient @ direction) for point, direction in pairs]))
         found = [
@@ -176,4 +177,5 @@ class _Tester:
 def _is_users(equation: Any) -> bool:
     if inner := equation.params.get("call_jaxpr"):
         return any(place for _, place in operations(inner.jaxpr.eqns))
-    return place_of(equation) is not None
+    place = place_of(equation)
+    return place is not None and equation.primitive.name in place.expression

@@ -8,7 +8,7 @@ import numpy as np
 Function = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 TOLERANCE = 0.05
-_STEPS = 0.25 * 3.0 ** -np.arange(14)
+_STEPS = 0.25 * np.exp(-np.arange(15))
 _ROUNDING_UNITS = 2
 _PLATEAU = 3
 
@@ -50,12 +50,15 @@ def mismatch(
         gap = max(min(claimed, ends) - measured, measured - max(claimed, ends))
         noise = _ROUNDING_UNITS * np.finfo(position.dtype).eps * max(abs(high), abs(low)) / step
         allowed = TOLERANCE * max(abs(claimed), abs(measured), floor)
+        bend = abs(ends - claimed)
+        if verdict and bend > abs(verdict.claimed - verdict.measured) / 4:
+            verdict = None  # The longer steps each spanned whole periods of a wave.
         if gap < 2 * noise and noise > allowed:
             break
-        if gap <= allowed:
-            # A long step over a curved stretch proves nothing either way.
-            if abs(ends - claimed) <= allowed or abs(measured - claimed) <= allowed:
-                return None
+        if gap <= allowed and min(bend, abs(measured - claimed)) <= allowed:
+            return None
+        # A long step over a curved stretch proves nothing either way.
+        if gap <= allowed or bend > gap / 4:
             slopes.clear()
             continue
         slopes.append(measured)

@@ -120,7 +120,7 @@ class _Walk:
             found = self.back(params["branches"][int(inputs[0])], inputs[1:], slot, place, None)
             return found and (found[0] + 1, found[1])
         if inner := params.get("jaxpr", params.get("call_jaxpr")):
-            return self.back(inner, inputs, slot, place, function or params.get("name"))
+            return self.back(inner, inputs, slot, place, function or _name(equation))
 
         index, output = slot[1], np.asarray(output)
         arrays = [np.asarray(x) if _is_float(x) else None for x in inputs]
@@ -233,8 +233,13 @@ def _function(jaxpr: Any, place: Place) -> str | None:
     """What an expression calls: that comes first, and its derivative's operations after it."""
     for equation in jaxpr.eqns:
         if equation.primitive.name not in _COPIES and place_of(equation) == place:
-            return str(equation.params.get("name", equation.primitive.name)).lstrip("_")
+            return _name(equation)
     return None
+
+
+def _name(equation: Any) -> str:
+    name = str(equation.params.get("name", equation.primitive.name)).lstrip("_")
+    return "jnp.where" if name == "where" else name
 
 
 def _is_float(value: Any) -> bool:

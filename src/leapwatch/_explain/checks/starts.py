@@ -1,4 +1,4 @@
-"""`bad-init`: a start that fails, where another init strategy works."""
+"""Decides if failed starts matter, and whether the data, the start or the model is to blame."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpyro.infer import init_to_feasible, init_to_mean, init_to_median, init_to_uniform
 
-from leapwatch._explain.checks.points import draw_points
+from leapwatch._explain.checks import data
+from leapwatch._explain.checks.points import draw_points, spaced
 from leapwatch._explain.checks.target import Point, Target
-from leapwatch._explain.checks.values import Fault
+from leapwatch._explain.checks.values import Fault, explain_value, mildest
 from leapwatch._explain.checks.wording import Index, element
 from leapwatch._explain.report import Finding, Kind
 
@@ -16,6 +17,44 @@ Fails = Callable[[Point], bool]
 
 _STRATEGIES = (init_to_median, init_to_mean, init_to_feasible, init_to_uniform)
 _RELIABLE = 0.95
+_OFTEN = 0.25
+# NumPyro retries a start that overflows, so only this share of them is worth a word.
+_MOSTLY = 0.75
+
+
+def examine_values(
+    target: Target, starts: list[Point], prior: list[Point], rng: np.random.Generator
+) -> tuple[list[Finding], list[Point]]:
+    """Findings about the density's value, and starts that work if the user's do not."""
+    fails = start_test(target, starts)
+    bad_starts, bad_prior = (list(filter(fails, group)) for group in (starts, prior))
+    share, prior_share = len(bad_starts) / len(starts), len(bad_prior) / max(len(prior), 1)
+    if not bad_starts and prior_share < _OFTEN:
+        return [], []
+
+    finite = [point for point in (*starts, *prior) if np.isfinite(point.position).all()]
+    if finite and all(map(fails, finite)):
+        found = data.impossible_observations(target, spaced(finite, 16))
+        found += data.spoiling_arguments(target, mildest(finite), {f.sites[0] for f in found})
+        if found:
+            return found, []
+
+    point = mildest(bad_starts or bad_prior)
+    fault = explain_value(target, point)
+    raising = sum(not start.parameters_fit for start in bad_starts) / len(starts)
+    if not (
+        fault.is_mistake or raising >= _OFTEN or share >= (_OFTEN if fault.is_wall else _MOSTLY)
+    ):
+        return [], []
+
+    extent = f"at {len(bad_starts)} of {len(starts)} starts"
+    # A vague prior's draws overflow in a sound model too.
+    prior_is_fine = prior_share <= 1 - _RELIABLE or not (fault.is_mistake or fault.is_wall)
+    start_is_to_blame = bad_starts and fault.kind != Kind.BAD_DATA and (share == 1 or prior_is_fine)
+    if start_is_to_blame and (working := working_strategy(target, fails, rng)):
+        strategy, good = working
+        return [_bad_start(target, fault, extent, point, good[0], strategy, fails)], good
+    return [fault.finding(f"{extent} and {len(bad_prior)} of {len(prior)} prior draws")], []
 
 
 def start_test(target: Target, starts: Sequence[Point]) -> Fails:
@@ -38,7 +77,7 @@ def working_strategy(
     return None
 
 
-def bad_start(
+def _bad_start(
     target: Target, fault: Fault, extent: str, bad: Point, good: Point, strategy: Any, fails: Fails
 ) -> Finding:
     site, index = _misplaced(target, bad, good, fails)
@@ -59,7 +98,7 @@ def _misplaced(
 
     def moved(base: Point, other: Point, span: range) -> Point:
         position = base.position.copy()
-        position[span] = other.position[span]
+        position[span.start : span.stop] = other.position[span.start : span.stop]
         return target.at(position)
 
     def cures(span: range) -> bool:

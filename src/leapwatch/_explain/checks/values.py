@@ -1,5 +1,6 @@
 """`nonfinite-value`: which site has no density at a point, and why."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,7 +25,8 @@ class Fault:
 
     Attributes:
         fact: What happens and where, as the start of a sentence.
-        is_mistake: Whether exact arithmetic would fail too, so that rounding is no excuse.
+        is_mistake: Whether exact arithmetic gives no number either, so rounding is no excuse.
+        is_wall: Whether the model forbids the point on purpose.
     """
 
     site: str | None
@@ -33,11 +35,26 @@ class Fault:
     cause: str
     advice: str
     is_mistake: bool = False
+    is_wall: bool = False
     kind: Kind = Kind.NONFINITE_VALUE
 
     def finding(self, extent: str) -> Finding:
         message = f"{self.fact} {extent}. {self.cause} {self.advice}"
         return Finding(self.kind, message, (self.site,) if self.site else (), self.index)
+
+
+def undefined_at(target: Target, points: Sequence[Point]) -> Finding | None:
+    """Report any failure at points that were asked for."""
+    failing = [point for point in points if not point.defined]
+    if not failing:
+        return None
+    fault = explain_value(target, mildest(failing))
+    return fault.finding(f"at {len(failing)} of {len(points)} points given")
+
+
+def mildest(points: Sequence[Point]) -> Point:
+    """The point nearest the origin, which is the least likely to fail by mere overflow."""
+    return min(points, key=lambda point: np.nan_to_num(np.abs(point.position).max(), nan=np.inf))
 
 
 def explain_value(target: Target, point: Point) -> Fault:
@@ -81,17 +98,19 @@ def _explain_site(target: Target, point: Point, name: str, state: SiteState) -> 
     index = faulty_index(flags)
     fact = f"{fact} {element(site, index)}{others(flags)}, {target.location(site)},"
 
-    def fault(cause: str, advice: str, is_mistake: bool) -> Fault:
-        return Fault(site, index, fact, cause, advice, is_mistake)
+    def fault(cause: str, advice: str, is_mistake: bool, is_wall: bool = False) -> Fault:
+        return Fault(site, index, fact, cause, advice, is_mistake, is_wall)
 
     if origin and origin.constant and _is_data(origin):
         cause = (
             f"An array that the model closes over, or computes with NumPy, holds "
             f"{figure(origin.constant[0][origin.constant[1]])} at index {list(origin.constant[1])}."
         )
-        return Fault(site, index, fact, cause, "Drop or impute it.", True, Kind.BAD_DATA)
+        return Fault(site, index, fact, cause, "Drop or impute it.", True, kind=Kind.BAD_DATA)
     if origin and origin.place and not (invalid and _all_finite(invalid)):
-        return fault(f"It starts in {origin}.", _advice(origin), origin.is_domain_error)
+        return fault(
+            f"It starts in {origin}.", _advice(origin), origin.is_domain_error, _is_wall(origin)
+        )
     if invalid:
         label, (values, bad) = next(iter(invalid.items()))
         value = np.asarray(values)[first_index(bad)]
@@ -105,7 +124,8 @@ def _explain_site(target: Target, point: Point, name: str, state: SiteState) -> 
         return fault(
             f"The observation is outside the support of {target.families[site]} there.",
             "NUTS cannot see such a wall: bound the parameter's prior so that the data always fit.",
-            False,
+            is_mistake=False,
+            is_wall=True,
         )
     if origin:
         cause = f"It starts inside the distribution, in {origin}."
@@ -122,10 +142,14 @@ def _is_data(origin: Origin) -> bool:
     return bool(origin.constant and origin.constant[1]) and origin.operation != "select_n"
 
 
+def _is_wall(origin: Origin) -> bool:
+    return bool(origin.place and origin.operation == "select_n" and np.isinf(origin.result))
+
+
 def _advice(origin: Origin) -> str:
     if origin.is_overflow:
         return "That overflows: rescale its input, or stay on the log scale (logits, logsumexp)."
-    if origin.operation == "select_n" and np.isinf(origin.result):
+    if _is_wall(origin):
         return "NUTS cannot see such a wall: declare the constraint in the parameter's prior."
     if "cholesky" in origin.function:
         return "The matrix is not positive definite there: add jitter to its diagonal."
