@@ -1,0 +1,156 @@
+"""Runs chunks in worker threads. Everything else, callbacks included, happens in the caller's."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+from leapwatch._estimate import clock
+from leapwatch._estimate.progress import Callback, Progress, StopSampling
+from leapwatch._measure.launch import Job
+from leapwatch._measure.loop import Chunk, Plan
+from leapwatch._measure.placement import agree
+from leapwatch._measure.recording import Recording
+from leapwatch._measure.team import Team
+
+_HEARTBEAT_SECONDS = 0.25
+INTERRUPTED = "interrupted"
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """Who hears from the driver.
+
+    Attributes:
+        callbacks: Called with each `Progress`.
+        waiting: Called with a chain and the seconds for which its chunk has been running.
+        save: Called between chunks, when the recording is consistent.
+        began: The clock's reading when the run was called.
+    """
+
+    callbacks: Sequence[Callback]
+    waiting: Callable[[int, float], None]
+    save: Callable[[], None]
+    began: float
+
+
+class Driver:
+    """Advances every chain until all are done, or something asks to stop."""
+
+    def __init__(
+        self, job: Job, recording: Recording, *, in_order: bool, max_chunk: int | None
+    ) -> None:
+        self._job, self._recording, self._in_order = job, recording, in_order
+        self.teams = [Team(job, i, recording, max_chunk) for i in range(len(job.states))]
+        self._running: dict[Future[Chunk], tuple[Team, Plan, float]] = {}
+        self._reason: str | None = None
+        self._error: BaseException | None = None
+        self._halted = False
+        self.consistent = True
+
+    def run(self, hooks: Hooks) -> None:
+        """Fill the recording. An error is raised only after all finished work is stored."""
+        workers = self._job.placement.workers
+        try:
+            with self._deferred_interrupt(), ThreadPoolExecutor(workers, "leapwatch") as pool:
+                while self._turn(pool, hooks):
+                    pass
+        except KeyboardInterrupt:
+            # A second Ctrl-C can strike between a chunk's rows and its state.
+            self.consistent = False
+            self._stop(INTERRUPTED)
+            raise
+        finally:
+            for loop in self._job.loops:
+                loop.free_buffers()
+            self.note_adaptation()
+            self._recording.stop_reason = None if self._recording.finished else self._reason
+        if self._error:
+            raise self._error
+
+    def note_adaptation(self) -> None:
+        self._recording.adaptation = [each for team in self.teams for each in team.adaptation()]
+
+    def _turn(self, pool: ThreadPoolExecutor, hooks: Hooks) -> bool:
+        began = clock.now()
+        while len(self._running) < self._job.placement.workers and (team := self._next_team()):
+            plan = team.plan()
+            self._running[pool.submit(team.work(plan))] = (team, plan, clock.now())
+        if not self._running:
+            return False
+        done, _ = wait(self._running, _HEARTBEAT_SECONDS, FIRST_COMPLETED)
+        woke = clock.now()
+        self._recording.running_seconds += woke - began
+
+        news = []
+        for future in done:
+            team, plan, _ = self._running.pop(future)
+            if error := future.exception():
+                self._fail(error)
+            else:
+                news += team.absorb(future.result(), plan, woke - hooks.began)
+        hooks.save()
+        self._recording.postprocess_seconds += clock.now() - woke
+        for progress in news:
+            self._notify(hooks.callbacks, progress)
+        for future, (team, _, started) in self._running.items():
+            if not future.done():
+                hooks.waiting(team.chains[0], clock.now() - started)
+        return True
+
+    def _next_team(self) -> Team | None:
+        busy = [team for team, _, _ in self._running.values()]
+        idle = [team for team in self.teams if not team.finished and team not in busy]
+        if self._halted or not idle:
+            return None
+        # The chain furthest behind goes next, so that a stop finds them at about the same length.
+        team = idle[0] if self._in_order else min(idle, key=lambda team: team.iteration)
+        if self._job.placement.spans_processes:
+            team.budget, stopper = agree(team.iteration, team.budget, self._reason is not None)
+            self._halted = stopper is not None
+            if self._halted:
+                self._stop(f"stopped by process {stopper}")
+        else:
+            self._halted = self._reason is not None
+        return None if self._halted else team
+
+    def _notify(self, callbacks: Sequence[Callback], progress: Progress) -> None:
+        for callback in callbacks:
+            if self._error:
+                return
+            try:
+                callback(progress)
+            except StopSampling as stop:
+                self._stop(str(stop) or "stopped by a callback")
+            except KeyboardInterrupt:
+                self._stop(INTERRUPTED)
+            except BaseException as error:
+                self._fail(error)
+
+    def _stop(self, reason: str) -> None:
+        self._reason = self._reason or reason
+
+    def _fail(self, error: BaseException) -> None:
+        self._error = self._error or error
+        self._stop(f"{type(error).__name__}: {error}")
+
+    @contextlib.contextmanager
+    def _deferred_interrupt(self) -> Iterator[None]:
+        """Make a first Ctrl-C a request to stop, so that it cannot strike in mid-bookkeeping."""
+        usual = signal.default_int_handler
+        main = threading.current_thread() is threading.main_thread()
+        if not main or signal.getsignal(signal.SIGINT) is not usual:
+            yield
+            return
+
+        def request_stop(*_: object) -> None:
+            self._stop(INTERRUPTED)
+            signal.signal(signal.SIGINT, usual)
+
+        signal.signal(signal.SIGINT, request_stop)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, usual)

@@ -1,0 +1,88 @@
+"""Compiles loops in the background, and reuses one only for the very same program and data."""
+
+import hashlib
+import re
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from leapwatch._measure.loop import Loop
+from leapwatch._measure.trees import host_leaves
+
+_HOST_CALLBACK = re.compile(r"custom_call @\w*callback")
+
+
+class LoopCache:
+    """The loops of the latest run."""
+
+    def __init__(self) -> None:
+        self._loops: dict[str, Future[Loop]] = {}
+        self._run = ""
+        self.compilations = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LoopCache, ()
+
+    def __bool__(self) -> bool:
+        return bool(self._loops)
+
+    def begin_run(self) -> None:
+        self._run = uuid.uuid4().hex
+        self.compilations = 0
+
+    def request(self, loop: Loop) -> Future[Loop]:
+        """The compiled loop. Tracing happens here and now, as NumPyro's handlers are global."""
+        witness = loop.trace_witness()
+        traced = witness or loop.trace()
+        lowered = traced.lower()
+        key = self._key(loop, traced, lowered)
+        if key not in self._loops:
+            pool = ThreadPoolExecutor(1, "leapwatch-compile")
+            self._loops[key] = pool.submit(
+                loop.compile, loop.trace().lower() if witness else lowered
+            )
+            pool.shutdown(wait=False)
+            self.compilations += 1
+        return self._loops[key]
+
+    def keep_only(self, wanted: list[Future[Loop]]) -> None:
+        self._loops = {key: loop for key, loop in self._loops.items() if loop in wanted}
+
+    def _key(self, loop: Loop, traced: jax.stages.Traced, lowered: jax.stages.Lowered) -> str:
+        # Keying on the arguments would miss globals, closures and arrays changed in place.
+        text = lowered.as_text()
+        digest = hashlib.sha256(f"{loop!r}{jax.config.values}{text}".encode())
+        for constant in _constants(traced.jaxpr, set()):
+            for leaf in host_leaves(_local_parts(constant)):
+                digest.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
+        if _HOST_CALLBACK.search(text):
+            # The program does not show what a Python callback closes over.
+            digest.update(self._run.encode())
+        return digest.hexdigest()
+
+
+def _constants(node: Any, seen: set[int]) -> Iterator[Any]:
+    """The arrays that a jaxpr closes over. JAX 0.12 leaves them out of the lowered text."""
+    if isinstance(node, tuple | list):
+        for item in node:
+            yield from _constants(item, seen)
+    elif hasattr(node, "eqns") and id(node) not in seen:
+        seen.add(id(node))
+        yield from getattr(node, "consts", ())
+        atoms = [atom for eqn in node.eqns for atom in eqn.invars]
+        for atom in (*atoms, *node.outvars):
+            if isinstance(atom, Literal) and atom.aval.shape:
+                yield atom.val
+        for eqn in node.eqns:
+            yield from _constants(list(eqn.params.values()), seen)
+
+
+def _local_parts(constant: Any) -> Any:
+    if isinstance(constant, jax.Array) and not constant.is_fully_addressable:
+        return [shard.data for shard in constant.addressable_shards]
+    return constant

@@ -1,0 +1,68 @@
+"""Which devices chains run on, how many run at once, and how processes keep in step."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One sharding for each state, and how many chunks may be under way at once."""
+
+    shardings: list[Sharding]
+    workers: int
+
+    @property
+    def spans_processes(self) -> bool:
+        return not self.shardings[0].is_fully_addressable
+
+
+def cores() -> int:
+    """The cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def has_device_each(chains: int, inputs: Any) -> bool:
+    return 1 < chains <= jax.local_device_count() and len(_home(inputs).device_set) == 1
+
+
+def place(states: int, parallel: bool, inputs: Any) -> Placement:
+    """Place ``states`` independent states, given the arrays that they are computed from."""
+    home = _home(inputs)
+    on_cpu = next(iter(home.device_set)).platform == "cpu"
+    if parallel and has_device_each(states, inputs):
+        own: list[Sharding] = [SingleDeviceSharding(d) for d in jax.local_devices()[:states]]
+        return Placement(own, min(states, cores()) if on_cpu else states)
+    # An accelerator runs one program at a time, and collectives must start in the same order.
+    threads = parallel and on_cpu and len(home.device_set) == 1
+    return Placement([home] * states, min(states, cores()) if threads else 1)
+
+
+def _home(inputs: Any) -> Sharding:
+    """A copy on each device of the inputs' mesh, or else the device that they are tied to."""
+    arrays = [x for x in jax.tree.leaves(inputs) if isinstance(x, jax.Array) and x.committed]
+    if not arrays:
+        return jax.device_put(0).sharding
+    widest = max((x.sharding for x in arrays), key=lambda sharding: len(sharding.device_set))
+    if isinstance(widest, NamedSharding):
+        return NamedSharding(widest.mesh, PartitionSpec())
+    return widest
+
+
+def agree(iteration: int, budget: int, stop: bool) -> tuple[int, int | None]:
+    """The budget that all processes use next, and the first process that wants to stop, if any."""
+    from jax.experimental.multihost_utils import process_allgather
+
+    iterations, budgets, stops = process_allgather(np.array([iteration, budget, stop], np.int32)).T
+    if len(set(iterations)) > 1:
+        raise RuntimeError(
+            f"The processes are at different iterations: {iterations.tolist()}. "
+            "To resume, put the checkpoint where every process can read it."
+        )
+    return int(budgets.min()), int(stops.argmax()) if stops.any() else None
