@@ -1,0 +1,92 @@
+"""The wording of the bar's lines and sentences."""
+
+from dataclasses import dataclass
+
+from tqdm import tqdm
+
+from leapwatch._estimate.running import Estimate
+from leapwatch._estimate.text import duration, number, printable
+from leapwatch._estimate.timing import Timing
+
+_MAX_GAUGE = 20
+_MIN_GAUGE = 3
+
+
+@dataclass(frozen=True)
+class Row:
+    """What one line says. ``alarm`` goes before the timing, and ``notes`` after it."""
+
+    label: str
+    done: int
+    total: int
+    elapsed: float
+    remaining: float | None
+    timing: Timing
+    notes: tuple[str, ...] = ()
+    alarm: str = ""
+
+    def fit(self, width: int | None) -> str:
+        """The fullest form of the line that fits. Without a width it has no gauge."""
+        remaining = "?" if self.remaining is None else tqdm.format_interval(self.remaining)
+        percent = f"{self.label} {100 * self.done // max(self.total, 1):3d}%"
+        count = f"{self.done}/{self.total}"
+        clock = f"[{tqdm.format_interval(self.elapsed)}<{remaining}]"
+        cost = " ".join(filter(None, (self.alarm, rate(self.timing))))
+        tail = ", ".join(filter(None, (cost, *self.notes)))
+        if width is None:
+            return f"{percent} {count} {clock} {tail}".rstrip()
+        room = min(width - len(f"{percent}|| {count} {clock} {tail}"), _MAX_GAUGE)
+        if room >= _MIN_GAUGE:
+            gauge = tqdm.format_meter(self.done, self.total or 1, 0, room, bar_format="{bar}")
+            return f"{percent}|{gauge}| {count} {clock} {tail}".rstrip()
+        shorter = (
+            f"{percent} {count} {clock} {tail}",
+            f"{percent} {clock} {tail}",
+            f"{percent} {tail}",
+            f"{percent} {cost}",
+        )
+        return next((line for line in shorter if len(line) <= width), cost[:width])
+
+
+def rate(timing: Timing) -> str:
+    """For example ``51 µs/grad × 31 = 1.6 ms/it``, or as much of that as was measured."""
+    each = timing.gradient or timing.value
+    first = f"{each}/{'grad' if timing.gradient else 'eval'}" if each else ""
+    if timing.iteration is None:
+        return first
+    if each is None:
+        return f"{timing.iteration}/it"
+    count = timing.iteration.seconds / each.seconds if each.seconds else 0.0
+    return f"{first} × {number(count).removesuffix('.0')} = {duration(timing.iteration.seconds)}/it"
+
+
+def headline(timing: Timing) -> tuple[str, Estimate] | None:
+    """The finest thing that was timed, and its cost."""
+    found = {
+        "A gradient": timing.gradient,
+        "A density evaluation": timing.value,
+        "An iteration": timing.iteration,
+    }
+    return next(((what, cost) for what, cost in found.items() if cost), None)
+
+
+def settled_sentence(timing: Timing) -> str | None:
+    found = headline(timing)
+    if found is None or not found[1].settled:
+        return None
+    return f"{found[0]} takes {found[1]}, the sampler's own work included."
+
+
+def closing_sentence(timing: Timing, stop_reason: str | None) -> str:
+    parts = {
+        "initialising": timing.init_seconds,
+        "compiling": timing.compile_seconds,
+        "warmup": timing.warmup_seconds,
+        "sampling": timing.sampling_seconds,
+        "post-processing": timing.postprocess_seconds,
+    }
+    spent = ", ".join(f"{name} {duration(seconds)}" for name, seconds in parts.items())
+    found = headline(timing)
+    cost = f"{found[0]} took {found[1]}; the" if found else "The"
+    stopped = f"Stopped early ({printable(stop_reason)}). " if stop_reason else ""
+    return f"{stopped}{cost} run took {duration(sum(parts.values()))}: {spent}."
