@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import jax
 import numpyro.infer
 from numpyro.infer import HMC, NUTS, SA
 from numpyro.infer.hmc_util import euclidean_kinetic_energy
@@ -77,19 +78,30 @@ def publish(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     fields: dict[str, Any],
-    flat_fields: dict[str, Any],
     last_state: Any,
 ) -> None:
-    """Put a run's results where ``get_samples`` and ArviZ look for them."""
-    mcmc._args, mcmc._kwargs = args, kwargs
-    mcmc._states, mcmc._states_flat, mcmc._last_state = fields, flat_fields, last_state
+    """Put a run's NumPy arrays, of shape (chain, draw, ...), where ``get_samples`` looks."""
+    mcmc._args, mcmc._kwargs, mcmc._last_state = args, kwargs, last_state
+    # On a CPU both forms share the arrays' memory, where NumPyro's own reshape would copy it.
+    mcmc._states = jax.device_put(fields)
+    mcmc._states_flat = jax.device_put(_flat(fields)) if jax.default_backend() == "cpu" else None
 
 
-def without_extra_fields(mcmc: numpyro.infer.MCMC) -> numpyro.infer.MCMC:
-    """A stand-in that holds only the draws, so that ArviZ copies no extra field."""
+def without_draws(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {**attributes, "_states": None, "_states_flat": None}
+
+
+def stand_in(
+    mcmc: numpyro.infer.MCMC, sampler: Any, draws: dict[str, Any], chains: int
+) -> numpyro.infer.MCMC:
+    """An ``MCMC`` for ArviZ to read, with this run's arguments and nothing but these draws."""
     bare = numpyro.infer.MCMC.__new__(numpyro.infer.MCMC)
-    vars(bare).update(vars(mcmc))
-    bare._states = {mcmc._sample_field: mcmc._states[mcmc._sample_field]}
-    if mcmc._states_flat is not None:
-        bare._states_flat = {mcmc._sample_field: mcmc._states_flat[mcmc._sample_field]}
+    bare.sampler, bare.num_chains, bare.thinning = sampler, chains, 1
+    bare.num_samples = next((x.shape[1] for x in draws.values()), 0)
+    bare._args, bare._kwargs, bare._sample_field = mcmc._args, mcmc._kwargs, "z"
+    bare._states, bare._states_flat = {"z": draws}, _flat({"z": draws})
     return bare
+
+
+def _flat(fields: dict[str, Any]) -> dict[str, Any]:
+    return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), fields)
