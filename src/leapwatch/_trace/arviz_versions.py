@@ -1,0 +1,33 @@
+"""The one place that knows of two ArviZ versions: 0.x has InferenceData, 1.x has DataTree."""
+
+from typing import Any
+
+import arviz as az
+import xarray as xr
+
+_HAS_DATATREE = not az.__version__.startswith("0.")
+
+
+def make_trace(groups: dict[str, xr.Dataset], attrs: dict[str, Any]) -> Any:
+    """The installed ArviZ's own type."""
+    if _HAS_DATATREE:
+        return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **groups})
+    trace = az.InferenceData(attrs=attrs)
+    for name, group in groups.items():
+        # The constructor and add_groups drop empty and warmup groups, or warn of ours.
+        setattr(trace, name, group)
+        (trace._groups_warmup if name.startswith("warmup_") else trace._groups).append(name)
+    return trace
+
+
+def groups_of(trace: Any) -> dict[str, xr.Dataset]:
+    """The groups of either kind of trace."""
+    if isinstance(trace, xr.DataTree):
+        return {name: node.to_dataset() for name, node in trace.children.items()}
+    return {name: trace[name] for name in trace.groups()}
+
+
+def constant_dataset(arrays: dict[str, Any], dims: dict[str, list[str]]) -> xr.Dataset:
+    """Arrays that have neither chains nor draws."""
+    no_sample_dims = {"sample_dims" if _HAS_DATATREE else "default_dims": []}
+    return az.dict_to_dataset(arrays, dims=dims, **no_sample_dims)

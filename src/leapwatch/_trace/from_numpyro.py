@@ -1,0 +1,47 @@
+"""The groups that ``arviz.from_numpyro`` gives, for whatever draws a run has finished."""
+
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import arviz as az
+import numpy as np
+import numpyro.infer
+import xarray as xr
+from numpyro.primitives import Messenger
+
+from leapwatch._measure.numpyro_private import stand_in
+from leapwatch._measure.wrapper import untimed
+from leapwatch._trace.arviz_versions import groups_of
+from leapwatch._trace.attributes import variable_name
+from leapwatch._trace.export import few_draws_allowed, renamed
+
+_KEYED_BY_SITE = (
+    "dims",
+    "pred_dims",
+    "extra_event_dims",
+    "prior",
+    "posterior_predictive",
+    "predictions",
+)
+
+
+def numpyro_groups(
+    mcmc: numpyro.infer.MCMC, draws: Mapping[str, np.ndarray], chains: int, options: dict[str, Any]
+) -> dict[str, xr.Dataset]:
+    options = {"log_likelihood": False, **options}
+    options |= {name: renamed(options[name]) for name in _KEYED_BY_SITE if options.get(name)}
+    model = getattr(mcmc.sampler, "model", None)
+    sampler = types.SimpleNamespace(model=model and _with_trace_names(model))
+    with untimed(), few_draws_allowed():
+        trace = az.from_numpyro(stand_in(mcmc, sampler, renamed(draws), chains), **options)
+    return {"posterior": xr.Dataset(), **groups_of(trace)}
+
+
+def _with_trace_names(model: Callable[..., Any]) -> Callable[..., Any]:
+    class Rename(Messenger):
+        def process_message(self, msg: dict[str, Any]) -> None:
+            if msg["type"] in ("sample", "deterministic"):
+                msg["name"] = variable_name(msg["name"])
+
+    return Rename(model)

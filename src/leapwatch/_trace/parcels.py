@@ -1,0 +1,76 @@
+"""Parcels: a set of arrays and a note, stored as one zarr array that is whole or else absent."""
+
+import json
+import math
+import os
+import shutil
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import zarr
+
+_CHUNK_BYTES = 2**26
+
+Key = tuple[str | int, ...]
+
+
+class Parcel(NamedTuple):
+    note: dict[str, Any]
+    arrays: dict[Key, np.ndarray]
+
+
+def write_parcel(path: Path, parcel: Parcel) -> None:
+    """Write it and force it to disk. One zarr array for each variable would cost 2 ms apiece."""
+    arrays = parcel.arrays
+    contents = [[key, array.dtype.name, array.shape] for key, array in arrays.items()]
+    index = json.dumps({"note": parcel.note, "contents": contents})
+    pieces = [np.ravel(array).view(np.uint8) for array in arrays.values()]
+    payload = np.concatenate([np.zeros(0, np.uint8), *pieces])
+    remove_parcel(path)
+    zarr.create_array(
+        path,
+        data=payload,
+        chunks=(int(np.clip(payload.size, 1, _CHUNK_BYTES)),),
+        compressors=None,
+        attributes={"index": index, "crc32": _checksum(index, payload)},
+        config={"write_empty_chunks": True},
+    )
+    for file in path.rglob("*"):
+        if file.is_file():
+            with file.open("rb+") as opened:
+                os.fsync(opened.fileno())
+
+
+def read_parcel(path: Path) -> Parcel | None:
+    """The parcel, or ``None`` if it is missing, half written or damaged."""
+    try:
+        stored = zarr.open_array(path, mode="r", zarr_format=3)
+        index, payload = str(stored.attrs["index"]), np.asarray(stored[:])
+        if stored.attrs["crc32"] != _checksum(index, payload):
+            return None
+    except (FileNotFoundError, KeyError, TypeError, ValueError):
+        return None
+    described = json.loads(index)
+    arrays, start = {}, 0
+    for key, dtype, shape in described["contents"]:
+        stop = start + math.prod(shape) * jnp.dtype(dtype).itemsize
+        arrays[tuple(key)] = payload[start:stop].copy().view(dtype).reshape(shape)
+        start = stop
+    return Parcel(described["note"], arrays)
+
+
+def remove_parcel(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def numbered(folder: Path, prefix: str) -> list[int]:
+    """The numbers of the entries called ``<prefix>_<number>``, in order."""
+    ends = (entry.name.removeprefix(f"{prefix}_") for entry in folder.glob(f"{prefix}_*"))
+    return sorted(int(end) for end in ends if end.isdigit())
+
+
+def _checksum(index: str, payload: np.ndarray) -> int:
+    return zlib.crc32(payload.data, zlib.crc32(index.encode()))
