@@ -3,13 +3,22 @@
 from importlib import import_module
 from typing import Any
 
+from leapwatch._estimate.progress import Progress, StopSampling
 from leapwatch._estimate.running import Estimate
+from leapwatch._estimate.timing import Timing
 from leapwatch._explain.report import Finding, Report
+from leapwatch._export import open_trace, to_arviz
+from leapwatch._mcmc import MCMC
+from leapwatch._stoppers import DivergenceLimit, TimeLimit
+from leapwatch._timed import timed, timed_density
 
 _ON_DEMAND = {
     "check": "_explain.check",
     "benchmark": "_benchmark",
-    "diagnose": "_explain.diagnose",
+    "diagnose": "_diagnose",
+    "gradient_summary": "_diagnose",
+    "replay": "_diagnose",
+    "run_blackjax": "_blackjax",
 }
 
 
@@ -19,4 +28,7 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(f"leapwatch.{_ON_DEMAND[name]}"), name)
 
 
-__all__ = ["Estimate", "Finding", "Report"]
+__all__ = [
+    "MCMC", "DivergenceLimit", "Estimate", "Finding", "Progress", "Report", "StopSampling",
+    "TimeLimit", "Timing", "open_trace", "timed", "timed_density", "to_arviz",
+]  # fmt: skip
