@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpyro.infer
 from numpyro.infer import HMC, NUTS, SA
+from numpyro.infer.hmc import momentum_generator
 from numpyro.infer.hmc_util import euclidean_kinetic_energy
 from numpyro.infer.util import _unconstrain_params
 from numpyro.primitives import _PYRO_STACK
@@ -58,6 +59,24 @@ def potential_fn(kernel: Any) -> Any:
 def kernel_settings(kernel: Any) -> dict[str, Any]:
     """The kernel's attributes, under the names of its arguments."""
     return {k.lstrip("_"): v for k, v in vars(kernel).items() if k not in _DERIVED}
+
+
+def transition_randomness(state: Any) -> tuple[Any, jax.Array]:
+    """The momentum that HMC or NUTS draws from this state, and whether each doubling goes forward.
+
+    This follows the order in which NumPyro splits its keys.
+    """
+
+    def toss(key: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
+        keys = jax.random.split(key, 3)
+        return keys[0], jax.random.bernoulli(keys[1])
+
+    keys = jax.random.split(state.rng_key, 3)
+    momentum = state.r
+    if momentum is None:
+        momentum = momentum_generator(state.z, state.adapt_state.mass_matrix_sqrt, keys[1])
+    # A 32-bit count of steps has room for no more doublings.
+    return momentum, jax.lax.scan(toss, keys[2], length=31)[1]
 
 
 def last_arguments(mcmc: numpyro.infer.MCMC) -> tuple[tuple[Any, ...], dict[str, Any]]:
