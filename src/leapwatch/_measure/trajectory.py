@@ -18,6 +18,9 @@ MAX_ENERGY_ERROR = 1000.0
 # How far a replay may be from the run: in lengths of a typical step, and in acceptance rate.
 _POSITION_TOLERANCE = 0.1
 _ACCEPTANCE_TOLERANCE = 0.01
+# A chain gets this far above its energy once in e^50 draws: what breaks there is not the cause.
+_ASTRAY = 50.0
+_HALVINGS = 30
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,12 @@ class Integrator:
             nearest = np.lexsort((np.abs(energy[eligible] - float(after.energy)), gaps))[0]
             mismatch = _mismatch(gaps[nearest], error[judged], energy[0], after)
         cause, first = _divergence(lp, gradients, error) if after.diverging else ("none", None)
+        if first and cause != "energy-error":
+            sign = int(np.sign(steps[first]))
+            origin = np.flatnonzero(steps == steps[first] - sign)[0]
+            point = jax.tree.map(lambda x: x[origin], points)
+            if error[origin] > _ASTRAY or self._overflows(point, sign * size, before, energy[0]):
+                cause = "energy-error"
 
         order = np.argsort(steps)
         return Trajectory(
@@ -120,9 +129,21 @@ class Integrator:
             step, point = ends[sign]
             point, energy = self._leapfrog(point, size if sign > 0 else -size, mass, self._data)
             ends[sign] = (step + sign, point)
-            visited.append((step + sign, point._replace(r=None), energy))
-        visited[0] = (0, start._replace(r=None), visited[0][2])
+            visited.append((step + sign, point, energy))
         return jax.tree.map(lambda *column: np.stack(list(map(np.asarray, column))), *visited)
+
+    def _overflows(self, point: IntegratorState, size: Any, state: HMCState, start: Any) -> bool:
+        """Whether a step to a non-finite value has already diverged where it is still finite.
+
+        In a funnel one step can take a scale to exp(-500), which is no fault of the model's code.
+        """
+        for _ in range(_HALVINGS):
+            size = size / 2
+            mass = state.adapt_state.inverse_mass_matrix
+            energy = float(self._leapfrog(point, size, mass, self._data)[1])
+            if np.isfinite(energy):
+                return bool(energy - start > MAX_ENERGY_ERROR)
+        return False
 
 
 def _gaps(
