@@ -1,0 +1,1 @@
+"""The drawing behind the ``plot_*`` functions, one file a plot."""
