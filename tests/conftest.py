@@ -1,8 +1,14 @@
+import os
+import signal
+
 import pytest
 from hypothesis import settings
 
 from leapwatch._estimate import clock
 
+os.environ["MPLBACKEND"] = "agg"
+# A shell makes its background jobs ignore Ctrl-C, and our subprocesses would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -8,12 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 import numpyro.infer
 
 from leapwatch._estimate import clock
 from leapwatch._estimate.progress import Callback
-from leapwatch._estimate.timing import Timing
 from leapwatch._explain.failed_start import explained
 from leapwatch._measure import identity
 from leapwatch._measure import numpyro_private as private
@@ -26,13 +24,13 @@ from leapwatch._measure.observations import read_selection
 from leapwatch._measure.recording import Recording, Schedule
 from leapwatch._measure.trees import stack, unstack
 from leapwatch._measure.wrapper import untimed
-from leapwatch._run import Options, conduct, read_callbacks
+from leapwatch._run import Options, Results, conduct, read_callbacks, require_counts
 
 # NumPyro splits each chain in two for R-hat, and needs two draws in each half.
 _MIN_DRAWS_FOR_SUMMARY = 4
 
 
-class MCMC(numpyro.infer.MCMC):
+class MCMC(Results, numpyro.infer.MCMC):
     """``numpyro.infer.MCMC`` with live timing, stored gradients, callbacks and checkpoints.
 
     For the same key it gives the same draws. Ctrl-C ends a run and keeps what was finished.
@@ -50,6 +48,8 @@ class MCMC(numpyro.infer.MCMC):
         checkpoint: A folder to save the run in as it goes. The same run started again goes on
             from there.
     """
+
+    progress_bar: bool
 
     def __init__(
         self,
@@ -69,9 +69,9 @@ class MCMC(numpyro.infer.MCMC):
         save_warmup: bool = False,
         checkpoint: str | os.PathLike[str] | None = None,
     ) -> None:
-        for name, count in {"num_chains": num_chains, "progress_rate": progress_rate}.items():
-            if count is not None and not (isinstance(count, int | np.integer) and count > 0):
-                raise ValueError(f"{name} must be a positive integer, not {count!r}.")
+        require_counts(1, num_chains=num_chains)
+        if progress_rate is not None:
+            require_counts(1, progress_rate=progress_rate)
         super().__init__(
             sampler,
             num_warmup=num_warmup,
@@ -97,21 +97,6 @@ class MCMC(numpyro.infer.MCMC):
         self._warmed_up: tuple[Any, Recording] | None = None
         self._job: Job | None = None
         self._shortened: dict[str, tuple[int, int]] = {}
-
-    @property
-    def timing(self) -> Timing:
-        """The latest run's timing, over all chains."""
-        return self._recording.timing if self._recording else Timing()
-
-    @property
-    def chain_timings(self) -> list[Timing]:
-        """The latest run's timing, for each chain."""
-        return self._recording.chain_timings if self._recording else []
-
-    @property
-    def stop_reason(self) -> str | None:
-        """Why the latest run was cut short, or ``None``. After Ctrl-C it is ``"interrupted"``."""
-        return self._recording.stop_reason if self._recording else None
 
     def run(
         self,
@@ -142,7 +127,7 @@ class MCMC(numpyro.infer.MCMC):
         init_params: Any = None,
         **kwargs: Any,
     ) -> None:
-        """Run warmup alone, as NumPyro does. If it is cut short, no ``post_warmup_state`` is set."""
+        """Run warmup alone, as NumPyro does. If cut short, it sets no ``post_warmup_state``."""
         self._restore_sizes()
         if self._needs_numpyro():
             with self._as_numpyro():
@@ -186,7 +171,7 @@ class MCMC(numpyro.infer.MCMC):
         return private.without_draws(state) if self._recording else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         if self._recording:
             self._publish(self._recording, self.last_state)
 
@@ -263,7 +248,7 @@ class MCMC(numpyro.infer.MCMC):
             chains, draws = next(iter(rows["stats"].values())).shape[:2]
             sizes = {"num_chains": chains, "num_samples": draws * self.thinning}
             self._shortened = {name: (getattr(self, name), size) for name, size in sizes.items()}
-            vars(self).update(sizes)
+            self.__dict__.update(sizes)
 
     def _restore_sizes(self) -> None:
         for name, (planned, shortened) in self._shortened.items():

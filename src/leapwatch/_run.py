@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import jax
 
 from leapwatch._estimate import clock
 from leapwatch._estimate.progress import Callback
+from leapwatch._estimate.timing import Timing
 from leapwatch._measure.driver import Driver, Hooks
 from leapwatch._measure.history import History
 from leapwatch._measure.launch import Job, Recipe, launch
@@ -33,10 +35,37 @@ class Options:
     checkpoint: "Checkpoint | None" = None
 
 
+class Results:
+    """What every kind of run tells of itself."""
+
+    _recording: Recording | None
+
+    @property
+    def timing(self) -> Timing:
+        """The latest run's timing, over all chains."""
+        return self._recording.timing if self._recording else Timing()
+
+    @property
+    def chain_timings(self) -> list[Timing]:
+        """The latest run's timing, for each chain."""
+        return self._recording.chain_timings if self._recording else []
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the latest run was cut short, or ``None``. After Ctrl-C it is ``"interrupted"``."""
+        return self._recording.stop_reason if self._recording else None
+
+
+def require_counts(least: int, **counts: object) -> None:
+    for name, count in counts.items():
+        if not (isinstance(count, Integral) and int(count) >= least):
+            raise ValueError(f"{name} must be an integer of at least {least}, not {count!r}.")
+
+
 def read_callbacks(callbacks: Callback | Iterable[Callback] | None) -> tuple[Callback, ...]:
     given: Any = [callbacks] if callable(callbacks) else () if callbacks is None else callbacks
     if isinstance(given, Iterable) and all(map(callable, given := tuple(given))):
-        return given
+        return tuple(given)
     raise TypeError(f"callbacks must be functions that take a Progress, not {callbacks!r}.")
 
 

@@ -76,7 +76,7 @@ def _constants(node: Any, seen: set[int]) -> Iterator[Any]:
         yield from getattr(node, "consts", ())
         atoms = [atom for eqn in node.eqns for atom in eqn.invars]
         for atom in (*atoms, *node.outvars):
-            if isinstance(atom, Literal) and atom.aval.shape:
+            if isinstance(atom, Literal) and np.ndim(atom.val):
                 yield atom.val
         for eqn in node.eqns:
             yield from _constants(list(eqn.params.values()), seen)

@@ -37,7 +37,7 @@ class Arguments:
         leaves, structure = jax.tree.flatten((self.args, self.kwargs))
         for slot, value in zip(self._slots, data, strict=True):
             leaves[slot] = value
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(structure, leaves)
 
 
 def _is_data(leaf: Any, traced: bool) -> bool:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from leapwatch._estimate.progress import Groups
-from leapwatch._measure.trees import named_leaves
+from leapwatch._measure.trees import host_leaves, named_leaves
 
 Selection = bool | tuple[str, ...]
 
@@ -51,7 +51,11 @@ def gradient_groups(
     }
 
 
-def tree_depth(n_steps: jax.Array) -> jax.Array:
+def all_finite(tree: Any) -> bool:
+    return all(np.isfinite(leaf).all() for leaf in host_leaves(tree))
+
+
+def tree_depth(n_steps: jax.Array | np.ndarray) -> jax.Array:
     """How many times NUTS doubled its trajectory: the number of binary digits of ``n_steps``."""
     return 32 - jax.lax.clz(jnp.int32(n_steps))
 

@@ -45,6 +45,5 @@ class Packing:
         """The first ``rows`` rows, as the pytree with one more leading axis."""
         # Slicing on the device would compile for each length, and a view would block donation.
         host = {k: np.asarray(v.addressable_data(0))[:rows].copy() for k, v in buffers.items()}
-        return self._structure.unflatten(
-            host[dtype][:, columns].reshape(rows, *shape) for dtype, columns, shape in self._slots
-        )
+        leaves = [host[dtype][:, span].reshape(rows, *shape) for dtype, span, shape in self._slots]
+        return jax.tree.unflatten(self._structure, leaves)

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,10 @@ def has_device_each(chains: int, inputs: Any) -> bool:
 def place(states: int, parallel: bool, inputs: Any) -> Placement:
     """Place ``states`` independent states, given the arrays that they are computed from."""
     home = _home(inputs)
-    on_cpu = next(iter(home.device_set)).platform == "cpu"
+    device: Any = next(iter(home.device_set))
+    on_cpu = device.platform == "cpu"
     if parallel and has_device_each(states, inputs):
-        own: list[Sharding] = [SingleDeviceSharding(d) for d in jax.local_devices()[:states]]
+        own = [jax.device_put(0, device).sharding for device in jax.local_devices()[:states]]
         return Placement(own, min(states, cores()) if on_cpu else states)
     # An accelerator runs one program at a time, and collectives must start in the same order.
     threads = parallel and on_cpu and len(home.device_set) == 1

@@ -38,7 +38,7 @@ class Team:
         self._meters = [Meter(job.sampler.unit) for _ in self.chains]
         for meter, tally in zip(self._meters, self._tallies, strict=True):
             earlier = tally.timing
-            meter.seconds.update(warmup=earlier.warmup_seconds, sampling=earlier.sampling_seconds)
+            meter.seconds = {"warmup": earlier.warmup_seconds, "sampling": earlier.sampling_seconds}
             tally.timing = dataclasses.replace(
                 earlier,
                 compilations=job.setup.compilations,

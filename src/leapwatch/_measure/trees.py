@@ -19,11 +19,11 @@ def host_leaves(tree: Any) -> list[np.ndarray]:
 def rebuild(like: Any, leaves: Sequence[np.ndarray]) -> Any:
     """Undo `host_leaves`, taking the structure and the kind of each key from ``like``."""
     olds, structure = jax.tree.flatten(like)
-    news = map(jax.device_put, leaves)
-    return structure.unflatten(
+    news = [
         jax.random.wrap_key_data(new, impl=jax.random.key_impl(old)) if is_key(old) else new
-        for old, new in zip(olds, news, strict=True)
-    )
+        for old, new in zip(olds, map(jax.device_put, leaves), strict=True)
+    ]
+    return jax.tree.unflatten(structure, news)
 
 
 def unstack(tree: Any, count: int) -> list[Any]:

@@ -20,6 +20,10 @@ def make_trace(groups: dict[str, xr.Dataset], attrs: dict[str, Any]) -> Any:
     return trace
 
 
+def is_trace(value: Any) -> bool:
+    return isinstance(value, xr.DataTree if _HAS_DATATREE else (xr.DataTree, az.InferenceData))
+
+
 def groups_of(trace: Any) -> dict[str, xr.Dataset]:
     """The groups of either kind of trace."""
     if isinstance(trace, xr.DataTree):
@@ -29,5 +33,5 @@ def groups_of(trace: Any) -> dict[str, xr.Dataset]:
 
 def constant_dataset(arrays: dict[str, Any], dims: dict[str, list[str]]) -> xr.Dataset:
     """Arrays that have neither chains nor draws."""
-    no_sample_dims = {"sample_dims" if _HAS_DATATREE else "default_dims": []}
+    no_sample_dims: dict[str, Any] = {"sample_dims" if _HAS_DATATREE else "default_dims": []}
     return az.dict_to_dataset(arrays, dims=dims, **no_sample_dims)

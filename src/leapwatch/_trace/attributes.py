@@ -24,7 +24,8 @@ def timing_to_json(timing: Timing) -> str:
 
 def timing_from_json(text: str) -> Timing:
     fields = json.loads(text)
-    return Timing(**{k: Estimate(**v) if isinstance(v, dict) else v for k, v in fields.items()})
+    estimates = {k: Estimate(**v) for k, v in fields.items() if isinstance(v, dict)}
+    return Timing(**(fields | estimates))
 
 
 def write_attributes(recording: Recording, sites: Iterable[str]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class Checkpoint:
         self._stored: StoredRun | None = None
         self._writes = False
         self._failing = False
-        self._saved_at: list[int] = []
+        self._saved_at: tuple[object, ...] = ()
         self._due = 0.0
         self._find_own_run()
 
@@ -50,7 +50,7 @@ class Checkpoint:
             return
         self._stored.resume(recording)
         recording.stop_reason = None
-        self._saved_at = [tally.iteration for tally in recording.tallies]
+        self._saved_at = _stage(recording)
         then, now = self._stored.header.note["environment"], environment()
         if changes := [f"{k} {then[k]} → {now[k]}" for k in now if then.get(k, now[k]) != now[k]]:
             warnings.warn(
@@ -71,8 +71,7 @@ class Checkpoint:
         return self._writes and clock.now() >= self._due
 
     def save(self, recording: Recording) -> None:
-        iterations = [tally.iteration for tally in recording.tallies]
-        if not self._writes or self._stored is None or iterations == self._saved_at:
+        if not self._writes or self._stored is None or _stage(recording) == self._saved_at:
             return
         began = clock.now()
         try:
@@ -86,7 +85,7 @@ class Checkpoint:
                 )
             self._failing = True
         else:
-            self._failing, self._saved_at = False, iterations
+            self._failing, self._saved_at = False, _stage(recording)
         wanted = max((clock.now() - began) / _SHARE, recording.running_seconds * _SHARE)
         self._due = clock.now() + min(max(wanted, _MIN_INTERVAL), _MAX_INTERVAL)
 
@@ -131,3 +130,7 @@ class Checkpoint:
             ]
             for name, site in self._sites.items()
         }
+
+
+def _stage(recording: Recording) -> tuple[object, ...]:
+    return recording.stop_reason, *(tally.iteration for tally in recording.tallies)

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import arviz as az
@@ -108,7 +108,8 @@ class _Labels:
     def dataset(
         self, arrays: Mapping[str, np.ndarray], chains: list[int], lead: tuple[str, ...], kind: str
     ) -> xr.Dataset:
-        variables, coords = {}, {"chain": self.numbers(chains)}
+        variables = {}
+        coords: dict[Hashable, np.ndarray] = {"chain": self.numbers(chains)}
         for name, array in renamed(arrays).items():
             shape, like = array.shape[len(lead) :], self._posterior.data_vars.get(name)
             if kind != "stat" and like is not None and like.shape[2:] == shape:
