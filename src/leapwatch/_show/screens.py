@@ -100,15 +100,16 @@ class Log:
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
-        self._phase = ""
+        self._phase = self._line = ""
         self._written = 0.0
 
     def width(self) -> None:
         return None
 
     def draw(self, lines: Sequence[str], phase: str) -> None:
-        if phase != self._phase or clock.now() - self._written >= LOG_SECONDS:
-            self._phase, self._written = phase, clock.now()
+        due = phase != self._phase or clock.now() - self._written >= LOG_SECONDS
+        if due and lines[0] != self._line:
+            self._phase, self._line, self._written = phase, lines[0], clock.now()
             self.say(lines[0])
 
     def say(self, sentence: str) -> None:

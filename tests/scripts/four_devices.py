@@ -1,0 +1,53 @@
+"""Chains spread over four devices, and data sharded over them. Fails by assertion."""
+
+import jax
+import numpy as np
+import numpyro
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from models import KEY, assert_identical, normal
+from numpyro import infer
+
+import leapwatch as lw
+
+numpyro.set_host_device_count(4)
+SIZES = {"num_warmup": 30, "num_samples": 20, "progress_bar": False}
+
+
+def kernel(model=normal):
+    return infer.HMC(model, num_steps=5, trajectory_length=None)
+
+
+def chains_spread_over_devices_give_numpyros_draws():
+    ours, theirs = (cls(kernel(), num_chains=4, **SIZES) for cls in (lw.MCMC, infer.MCMC))
+    for mcmc in (ours, theirs):
+        mcmc.run(KEY)
+    assert_identical(ours.get_samples(True), theirs.get_samples(True))
+    homes = [state.i.devices() for state in ours._recording.states]
+    assert homes == [{device} for device in jax.devices()]
+    found, stored = (lw.to_arviz(mcmc).gradients["scale"] for mcmc in (theirs, ours))
+    np.testing.assert_allclose(found, stored, atol=1e-4)
+
+
+def a_wrapped_model_is_timed_under_numpyros_pmap():
+    wrapped = lw.timed(normal, progress_bar=False)
+    mcmc = infer.MCMC(kernel(wrapped), num_chains=4, **SIZES)
+    mcmc.run(KEY)
+    jax.block_until_ready(mcmc.get_samples())
+    assert abs(wrapped.timing.gradient.count - 4 * 50 * 5) < 30, wrapped.timing
+
+
+def sharded_data_stays_sharded_and_gives_the_right_gradients():
+    y = np.linspace(-1, 3, 16, dtype=np.float32)
+    mesh = Mesh(jax.devices(), ("rows",))
+    mcmc = lw.MCMC(kernel(), num_chains=2, jit_model_args=True, **SIZES)
+    mcmc.run(KEY, jax.device_put(y, NamedSharding(mesh, PartitionSpec("rows"))))
+    assert "all-reduce" in mcmc._job.loops[0]._executable.as_text()
+    trace = lw.to_arviz(mcmc)
+    loc, scale = trace.posterior["loc"], trace.posterior["scale"]
+    expected = -loc / 9 + (y.sum() - len(y) * loc) / scale**2
+    np.testing.assert_allclose(trace.gradients["loc"], expected, atol=1e-3)
+
+
+chains_spread_over_devices_give_numpyros_draws()
+a_wrapped_model_is_timed_under_numpyros_pmap()
+sharded_data_stays_sharded_and_gives_the_right_gradients()
