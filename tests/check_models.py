@@ -189,7 +189,7 @@ def wide(y):
     sample("y", dist.Normal(sample("z", dist.Normal().expand([len(y)])), 1), obs=y)
 
 
-# Faulty models that the thresholds were set on.
+# Faulty models.
 
 
 @faulty("bad-data", "y", (5,), changed(X, 5, np.nan), Y, says=("x[5] is NaN",))
@@ -312,3 +312,130 @@ def site_per_row(y):
     sd = sample("sd", dist.HalfNormal())
     for row, observed in enumerate(y):
         sample(f"y{row}", dist.StudentT(4, mean, sd), obs=observed)
+
+
+# A second set, unlike the first.
+
+VISITS = np.abs(np.random.default_rng(2).normal(size=(4, 3))) + 0.1
+
+
+@faulty("bad-data", "stay", (2, 1), {"wards": {"load": changed(VISITS, (2, 1), np.inf)}}, VISITS)
+def hospital(data, stay):
+    with numpyro.plate("ward", 4, dim=-2):
+        strain = sample("strain", dist.HalfNormal())
+        with numpyro.plate("week", 3):
+            sample("stay", dist.Gamma(2, 1 / (1 + strain * data["wards"]["load"])), obs=stay)
+
+
+@faulty("bad-data", "share", (8,), changed(1 / (1 + np.exp(-Y)), 8, 1.2))
+def market_share(shares):
+    pull = sample("pull", dist.LogNormal())
+
+    def step(previous, observed):
+        return sample("share", dist.Kumaraswamy(1 + pull * previous, 2.0), obs=observed), None
+
+    scan(step, 0.5, shares)
+
+
+@faulty("bad-init", "speed_of_light", (), np.linspace(50, 250, 12), Y)
+def dilation(speed, y):
+    light = sample("speed_of_light", dist.Normal(300, 2))
+    noise = sample("noise", dist.Exponential())
+    sample("y", dist.StudentT(5, 1 / jnp.sqrt(1 - (speed / light) ** 2), noise), obs=y)
+
+
+@faulty("nonfinite-value", "bearing", (9,), changed(0.3 * np.ones(12), 9, 4.0), NOISE)
+def refraction(sines, bearing):
+    index = sample("index", dist.Uniform(1.2, 1.6))
+    sample("bearing", dist.VonMises(jnp.arcsin(sines / index), 5), obs=bearing)
+
+
+@faulty("nonfinite-value", "heights", None, np.stack([X, Y], axis=1))
+def free_covariance(heights):
+    shared = sample("shared", dist.Normal(0, 2))
+    covariance = jnp.array([[1, shared], [shared, 1]])
+    sample("heights", dist.MultivariateNormal(jnp.zeros(2), covariance), obs=heights)
+
+
+@faulty("nonfinite-gradient", "places", None, np.abs(X[:4, None] - X[:4]))
+def latent_space(distances):
+    places = sample("places", dist.Normal().expand([4, 2]))
+    apart = jnp.linalg.norm(places[:, None] - places, axis=-1)
+    sample("distances", dist.Normal(apart, 0.3).mask(~np.eye(4, dtype=bool)), obs=distances)
+
+
+@faulty("nonfinite-gradient", "doses", (1,), np.array([0.0, 0.0, 0.0]))
+def entropy_penalty(y):
+    doses = sample("doses", dist.Normal(np.array([0.0, 4, 0]), 3))
+    headroom = jnp.maximum(5 - doses[1], 0)
+    sample("y", dist.Normal(doses + headroom**0.7 - 5 * np.array([0, 1, 0]), 1), obs=y)
+
+
+@jax.custom_vjp
+def solve(matrix, vector):
+    return jnp.linalg.solve(matrix, vector)
+
+
+# The backward pass forgets to transpose, and gives the matrix no gradient.
+solve.defvjp(
+    lambda matrix, vector: (jnp.linalg.solve(matrix, vector), matrix),
+    lambda matrix, cotangent: (jnp.zeros_like(matrix), jnp.linalg.solve(matrix, cotangent)),
+)
+
+
+@faulty("wrong-gradient", "demand", None, np.array([[1.0, 0.8], [-0.3, 1]]), np.array([2.0, -1]))
+def economy(flows, output):
+    demand = sample("demand", dist.Normal().expand([2]))
+    sample("output", dist.Normal(solve(flows, demand), sample("sd", dist.LogNormal())), obs=output)
+
+
+@faulty("wrong-gradient", "memory", (), Y)
+def truncated_backpropagation(y):
+    memory = sample("memory", dist.Beta(2, 2))
+
+    def step(level, observed):
+        return memory * jax.lax.stop_gradient(level) + (1 - memory) * observed, level
+
+    sample("y", dist.Normal(jax.lax.scan(step, 0.0, jnp.asarray(y))[1], 1), obs=y)
+
+
+@faulty("precision", "station", (1,), np.array([12.0, 5_412_345, 80]) + 0.02 * NOISE.reshape(4, 3))
+def survey_marker(fixes):
+    station = sample("station", dist.Normal(np.array([0, 5.4e6, 0]), 1e5))
+    sample("fixes", dist.Normal(station, 0.02), obs=fixes)
+
+
+@faulty("precision", "hertz", None, 9.19e9 + 100 * Y)
+def clock(hertz):
+    sample("hertz", dist.Normal(9.19e9 + sample("drift", dist.Normal(0, 1000)), 100), obs=hertz)
+
+
+@faulty("compile", None, None, np.zeros(3))
+def euler_epidemic(cases):
+    contact, recovery = sample("rates", dist.LogNormal(-2, 0.3).expand([2]))
+    well, ill = 0.99, 0.01
+    for _ in range(80):
+        infected = 0.1 * contact * well * ill
+        well, ill = well - infected, ill + infected - 0.1 * recovery * ill
+    sample("cases", dist.Normal(ill, 0.1), obs=cases)
+
+
+# Everyday slips in data.
+
+
+@faulty("bad-data", "cover", (1,), np.array([[0.2, 0.8], [0, 1]]), says=("edge", "cover[1]"))
+def full_cover(cover):
+    sample("cover", dist.Dirichlet(sample("pull", dist.LogNormal().expand([2]))), obs=cover)
+
+
+@faulty("bad-data", "y", (3,), changed(np.ones(12), 3, 0), Y, says=("argument errors[3]",))
+def zero_error(errors, y):
+    sample("y", dist.Normal(sample("mean", dist.Normal()), errors), obs=y)
+
+
+@faulty(
+    "wrong-gradient", "effect", (2,), np.arange(12) % 3 + 1, Y, says=("effect[group]", "index 3")
+)
+def counted_from_one(group, y):
+    effect = sample("effect", dist.Normal().expand([3]))
+    sample("y", dist.Normal(effect[group], 1), obs=y)

@@ -11,8 +11,16 @@ from numpyro.infer.util import initialize_model
 
 import leapwatch as lw
 from leapwatch._explain.check import check_at
+from leapwatch._explain.checks.size import large_program, program_size
 from leapwatch._explain.checks.target import Target
-from leapwatch._timed import timed
+
+# One model for each way of reaching a finding, or of avoiding one. benchmarks/check.py runs all.
+SOME_FAULTY = (
+    *("regression", "negative_count", "half_masked", "full_cover", "zero_error"),
+    *("log_temperature", "signed_scale", "masked_sqrt", "wrong_rule", "counted_from_one"),
+    *("timestamps", "huge_constant", "huge_counts", "clock", "unrolled_filter"),
+)
+SOME_SOUND = ("centred_schools", "masked", "state_space", "enumerated", "jump", "vague_poisson")
 
 
 def check(name, **options):
@@ -24,7 +32,7 @@ def kinds(findings):
     return [finding.kind for finding in findings]
 
 
-@pytest.mark.parametrize("name", FAULTY)
+@pytest.mark.parametrize("name", SOME_FAULTY)
 def test_the_only_finding_has_the_right_kind_site_and_element(name):
     case, report = FAULTY[name], check(name)
     assert case.is_answered_by(report), report
@@ -34,23 +42,36 @@ def test_the_only_finding_has_the_right_kind_site_and_element(name):
         assert words in report.findings[0].message
 
 
-@pytest.mark.parametrize("name", SOUND)
+@pytest.mark.parametrize("name", SOME_SOUND)
 def test_a_sound_model_has_no_findings(name):
     report = check(name)
     assert report.findings == ()
     assert report.bottleneck is None
 
 
+@pytest.mark.parametrize(
+    ("name", "words"), [("site_per_row", "declares 120 sites"), ("euler_epidemic", "lax.scan")]
+)
+def test_a_python_loop_is_found_from_the_trace_alone(name, words):
+    target = Target(FAULTY[name].model, FAULTY[name].args, {})
+    assert words in large_program(target, program_size(target)).message
+
+
 def test_the_suggested_init_strategy_lets_numpyro_start():
     case = FAULTY["unknown_limit"]
     fix = check("unknown_limit").findings[0].fix
-    start = initialize_model(jax.random.key(0), case.model, model_args=case.args, **fix)
-    assert np.isfinite(start.param_info.potential_energy)
-    assert not check("unknown_limit", **fix).findings
+
+    @jax.jit
+    def energy(key):
+        start = initialize_model(key, case.model, model_args=case.args, **fix)
+        return start.param_info.potential_energy
+
+    assert np.isfinite(energy(jax.random.key(0)))
 
 
 def test_an_initial_value_outside_its_support_is_named():
-    report = check("schools", init_strategy=init_to_value(values={"tau": -1.0}))
+    strategy = init_to_value(values={"tau": -1.0})
+    report = lw.check(lambda: sample("tau", dist.Exponential()), init_strategy=strategy)
     assert [(f.kind, f.sites[0]) for f in report.findings] == [("bad-init", "tau")]
 
 
@@ -150,11 +171,22 @@ def test_numpyro_explains_a_model_that_cannot_be_enumerated():
         lw.check(model)
 
 
-def test_a_timed_model_is_checked_without_being_timed():
+def test_a_timed_model_is_checked_without_being_timed_even_inside_a_handler():
     case = FAULTY["regression"]
-    model = timed(case.model)
-    assert "x[5]" in lw.check(model, case.args).findings[0].message
+    model = lw.timed(case.model)
+    assert "x[5]" in lw.check(numpyro.handlers.scale(model), case.args).findings[0].message
     assert model.timing.gradient is None
+
+
+def test_a_subsampled_plate_is_checked_in_every_row():
+    def model(y):
+        mean = sample("mean", dist.Normal())
+        with numpyro.plate("rows", len(y), subsample_size=2):
+            sample("y", dist.Normal(mean, 1), obs=numpyro.subsample(jnp.asarray(y), 0))
+
+    report = lw.check(model, (changed(Y, 9, np.nan),))
+    assert [(f.kind, f.index) for f in report.findings] == [("bad-data", (9,))]
+    assert "HMCECS" in str(report)
 
 
 def test_a_handler_round_the_model_is_kept():

@@ -9,8 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 from numpyro.infer import init_to_sample, init_to_uniform
+from numpyro.util import is_prng_key
 
 from leapwatch._explain.checks import data
+from leapwatch._explain.checks.arguments import non_array_advice
 from leapwatch._explain.checks.climb import climb
 from leapwatch._explain.checks.derivatives import wrong_gradients
 from leapwatch._explain.checks.gradients import nonfinite_gradient
@@ -26,6 +28,7 @@ from leapwatch._explain.checks.starts import examine_values, start_test, working
 from leapwatch._explain.checks.target import Point, Target, is_rejection
 from leapwatch._explain.checks.values import undefined_at
 from leapwatch._explain.report import Finding, Kind, Report
+from leapwatch._measure.wrapper import untimed, unwrap
 
 _WORST_FIRST = list(Kind)
 
@@ -56,24 +59,24 @@ def check(
     Returns:
         A report whose findings lead with the root cause, and are empty for a sound model.
     """
-    if not isinstance(model_args, tuple | list):
-        raise TypeError(
-            f"model_args must be a tuple, not {type(model_args).__name__}. "
-            "For a single argument, write model_args=(value,)."
-        )
-    arguments = _unwrapped(model), tuple(model_args), model_kwargs or {}
+    _validate(model, model_args, init_strategy, rng_key)
+    arguments = unwrap(model), tuple(model_args), model_kwargs or {}
     rng = np.random.default_rng(0 if rng_key is None else np.asarray(jax.random.key_data(rng_key)))
-    with _expecting_bad_numbers():
+    with untimed(), _expecting_bad_numbers():
         try:
             target = Target(*arguments)
-        except ValueError as error:
-            if not is_rejection(error):
-                raise
-            return Report((data.rejected_constant(error, *arguments),), "code")
+        except (ValueError, TypeError, AttributeError) as error:
+            if isinstance(error, ValueError) and is_rejection(error):
+                return Report((data.rejected_constant(error, *arguments),), "code")
+            if advice := non_array_advice(*arguments):
+                error.add_note(advice)
+            raise
         positions = [] if points is None else given_positions(target, points, rng)
         size = program_size(target)
         findings = [large_program(target, size)]
         summary = f"Dimension {target.size:,}, {target.dtype}, {size:,} traced operations."
+        for plate in target.subsampled:
+            summary += f' Plate "{plate}" was checked whole; to subsample it you need HMCECS.'
         if size > HUGE:
             summary += " That is too many to compile quickly, so its numbers were not checked."
         else:
@@ -93,8 +96,8 @@ def check_at(
     positions: Values,
 ) -> tuple[Finding, ...]:
     """Look at these unconstrained positions only, stacked by site on one leading axis."""
-    with _expecting_bad_numbers():
-        target = Target(_unwrapped(model), tuple(model_args), model_kwargs or {})
+    with untimed(), _expecting_bad_numbers():
+        target = Target(unwrap(model), tuple(model_args), model_kwargs or {})
         # A position that is itself NaN says only that something failed a step earlier.
         points = [target.at(x) for x in flat_positions(target, positions) if np.isfinite(x).all()]
         findings = [undefined_at(target, points), nonfinite_gradient(target, points, "points")]
@@ -105,6 +108,27 @@ def check_at(
                 [coarse] if coarse else wrong_gradients(target, smooth, np.random.default_rng(0))
             )
     return _ranked(findings)
+
+
+def _validate(model: Any, model_args: Any, init_strategy: Any, rng_key: Any) -> None:
+    if not callable(model):
+        raise TypeError(
+            f"check takes a model function, not {type(model).__name__}. "
+            "Pass the model itself, without calling it or wrapping it in a kernel."
+        )
+    if not isinstance(model_args, tuple | list):
+        by_name = " For arguments by name, use model_kwargs." * isinstance(model_args, Mapping)
+        raise TypeError(
+            f"model_args must be a tuple, not {type(model_args).__name__}. "
+            f"For a single argument, write model_args=(value,).{by_name}"
+        )
+    if not callable(init_strategy):
+        raise TypeError(
+            f"init_strategy must be a function such as numpyro.infer.init_to_median, not "
+            f"{init_strategy!r}."
+        )
+    if rng_key is not None and not is_prng_key(rng_key):
+        raise TypeError(f"rng_key must be one key, such as jax.random.key(0), not {rng_key!r}.")
 
 
 def _examine(
@@ -147,13 +171,6 @@ def _examine(
 
 def _ranked(findings: Sequence[Finding | None]) -> tuple[Finding, ...]:
     return tuple(sorted(filter(None, findings), key=lambda f: _WORST_FIRST.index(f.kind)))
-
-
-def _unwrapped(model: Any) -> Callable[..., Any]:
-    # Asked of the class: NumPyro's handlers copy the attributes of what they wrap.
-    while getattr(type(model), "_leapwatch_wrapper", False):
-        model = model.__wrapped__
-    return model
 
 
 @contextmanager

@@ -7,12 +7,12 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import numpy as np
-
+from leapwatch._explain.report import Kind
 from leapwatch._measure.launch import Recipe
 from leapwatch._measure.numpyro_private import kernel_settings
 from leapwatch._measure.numpyro_start import Request
+
+_STOPS_A_START = {Kind.BAD_DATA, Kind.BAD_INIT, Kind.NONFINITE_VALUE, Kind.NONFINITE_GRADIENT}
 
 
 def explained(recipe: Recipe, request: Request) -> Recipe:
@@ -26,7 +26,10 @@ def explained(recipe: Recipe, request: Request) -> Recipe:
                 error.args = (f"{error.args[0]}\n\nleapwatch.check found: {cause}",)
             raise
         except (TypeError, AttributeError) as error:
-            if advice := _non_array_advice(request):
+            from leapwatch._explain.checks.arguments import non_array_advice
+
+            model, arguments = getattr(request.kernel, "model", None), request.arguments
+            if advice := non_array_advice(model, arguments.args, arguments.kwargs):
                 error.add_note(advice)
             raise
 
@@ -43,21 +46,6 @@ def _top_finding(request: Request) -> str | None:
     options = {name: settings[name] for name in ("init_strategy",) if name in settings}
     # A model that is broken in some other way breaks the check too, and its own error says more.
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-        return str(check(kernel.model, arguments.args, arguments.kwargs, **options).findings[0])
+        report = check(kernel.model, arguments.args, arguments.kwargs, **options)
+        return next((str(f) for f in report.findings if f.kind in _STOPS_A_START), None)
     return None
-
-
-def _non_array_advice(request: Request) -> str | None:
-    arguments = {**dict(enumerate(request.arguments.args)), **request.arguments.kwargs}
-    suspects = [
-        f"argument {name!r} is a {type(value).__name__}"
-        for name, value in arguments.items()
-        if isinstance(value, list)
-        or (
-            hasattr(value, "__array__")
-            and not isinstance(value, np.ndarray | np.generic | jax.Array)
-        )
-    ]
-    if not suspects:
-        return None
-    return f"The model's {', '.join(suspects)}. JAX computes with arrays: pass np.asarray(...)."

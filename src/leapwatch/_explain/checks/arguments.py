@@ -11,6 +11,8 @@ import numpy as np
 
 from leapwatch._explain.checks.target import Target
 
+_MOST_NAMED = 4
+
 
 @dataclasses.dataclass(frozen=True)
 class Argument:
@@ -27,15 +29,33 @@ class Argument:
 
 
 def numeric_arguments(model: Any, args: tuple, kwargs: Mapping[str, Any]) -> list[Argument]:
-    parameters = inspect.signature(model).parameters.values()
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     found: list[Argument] = []
-    for i, value in enumerate(args):
-        label = names[i] if i < len(names) else f"model_args[{i}]"
+    for i, (label, value) in enumerate(_named(model, args).items()):
         found += _search(label, value, lambda new, i=i: (_with(args, i, new), kwargs))
     for key, value in kwargs.items():
         found += _search(key, value, lambda new, key=key: (args, _with(kwargs, key, new)))
     return found
+
+
+def holder(target: Target, values: np.ndarray) -> Argument | None:
+    """The argument that holds just these values, in any shape."""
+    for argument in numeric_arguments(target.model, target.args, target.kwargs):
+        own = argument.values.ravel()
+        if own.size == values.size and np.allclose(own, values.ravel(), atol=0, equal_nan=True):
+            return argument
+    return None
+
+
+def non_array_advice(model: Any, args: tuple, kwargs: Mapping[str, Any]) -> str | None:
+    """Point out arguments that look like arrays, and that JAX cannot compute with."""
+    named = {**_named(model, args), **kwargs}
+    suspects = [suspect for label, value in named.items() for suspect in _non_arrays(label, value)]
+    if not suspects:
+        return None
+    return (
+        f"The model's argument {', '.join(suspects[:_MOST_NAMED])}. JAX computes with plain "
+        "numeric arrays: pass np.asarray(..., dtype=float), or dtype=int for indices."
+    )
 
 
 def mended(target: Target, labels: Collection[str]) -> Target:
@@ -50,6 +70,24 @@ def mended(target: Target, labels: Collection[str]) -> Target:
         typical = kept[len(kept) // 2] if len(kept) else 1
         args, kwargs = argument.replaced(np.where(finite, argument.values, typical))
     return Target(target.model, args, kwargs)
+
+
+def _named(model: Any, args: tuple) -> dict[str, Any]:
+    parameters = inspect.signature(model).parameters.values() if callable(model) else ()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return {names[i] if i < len(names) else f"model_args[{i}]": x for i, x in enumerate(args)}
+
+
+def _non_arrays(label: str, value: Any) -> Iterator[str]:
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind not in "biufc":
+            yield f"{label} has dtype {value.dtype}"
+    elif isinstance(value, list) or hasattr(value, "__array__"):
+        if not isinstance(value, np.generic | jax.Array):
+            yield f"{label} is a {type(value).__name__}"
+    else:
+        for suffix, _, part in _parts(value):
+            yield from _non_arrays(label + suffix, part)
 
 
 def _search(label: str, value: Any, put: Callable[..., Any]) -> Iterator[Argument]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from leapwatch._explain.checks.arguments import Argument, mended, numeric_arguments
+from leapwatch._explain.checks.arguments import Argument, holder, mended, numeric_arguments
 from leapwatch._explain.checks.origin import Origin
 from leapwatch._explain.checks.sites import SiteState, owner
 from leapwatch._explain.checks.source import first_place
@@ -16,6 +16,7 @@ from leapwatch._explain.checks.wording import (
     element,
     faulty_index,
     figure,
+    figures,
     first_index,
     others,
     subscript,
@@ -31,10 +32,10 @@ _MASK_ADVICE = (
 def impossible_observations(target: Target, points: Sequence[Point]) -> list[Finding]:
     """Observations that are outside their support at every one of these points."""
     states = target.states(points[0].position)
-    outside = {name: state.outside for name, state in states.items() if np.any(state.outside)}
+    outside = {name: flags for name, state in states.items() if np.any(flags := state.impossible())}
     for point in points[1:] if outside else ():
         other = target.states(point.position)
-        outside = {name: flags & other[name].outside for name, flags in outside.items()}
+        outside = {name: flags & other[name].impossible() for name, flags in outside.items()}
         # An "observation" computed from latent values is not data.
         outside = {
             name: flags
@@ -47,7 +48,7 @@ def impossible_observations(target: Target, points: Sequence[Point]) -> list[Fin
         # A support with a NaN bound excludes everything, through no fault of the observation.
         sound = not any(np.isnan(values).any() for values, _ in state.parameters.values())
         if np.any(flags) and (sound or not np.isfinite(state.value).all()):
-            findings.append(_impossible(target, name, np.asarray(state.value), np.asarray(flags)))
+            findings.append(_impossible(target, name, state, np.asarray(flags)))
     return findings
 
 
@@ -138,30 +139,26 @@ def _spoiled(
     return Finding(Kind.BAD_DATA, message, (site,), index)
 
 
-def _impossible(target: Target, name: str, value: np.ndarray, flags: np.ndarray) -> Finding:
-    index = first_index(flags)
+def _impossible(target: Target, name: str, state: SiteState, flags: np.ndarray) -> Finding:
+    value, index = np.asarray(state.value), first_index(flags)
     event = value.shape[flags.ndim :]
     whole = np.broadcast_to(value, flags.shape + event) if value.ndim <= flags.ndim else value
     observed = whole[index]
-    shown = figure(observed) if not event else np.array2string(observed, threshold=6, precision=4)
     source = ""
-    for argument in numeric_arguments(target.model, target.args, target.kwargs):
-        values = argument.values
-        if values.size == whole.size and np.allclose(values.ravel(), whole.ravel(), equal_nan=True):
-            own = index if event else first_index(flags.reshape(values.shape))
-            source = f" It is argument {argument.label}{subscript(own)}."
-            break
-    else:
-        if not np.isfinite(observed).all():
-            source = "".join(f" {_describe(a, index)}." for a in _suspects(target))
+    if argument := holder(target, whole):
+        own = index if event else first_index(flags.reshape(argument.values.shape))
+        source = f" It is argument {argument.label}{subscript(own)}."
+    elif not np.isfinite(observed).all():
+        source = "".join(f" {_describe(a, index)}." for a in _suspects(target))
+    side = "outside" if np.any(state.outside) else "with no finite density on the edge of"
     advice = (
         "Correct the data, or choose a distribution that allows it."
         if np.isfinite(observed).all()
         else "Drop it, or mask it with numpyro.handlers.mask."
     )
     message = (
-        f"The observation at {element(name, faulty_index(flags))}{others(flags)} is {shown}, "
-        f"outside the support of {target.families[name]} at {target.location(name)}.{source} "
-        f"{advice}"
+        f"The observation at {element(name, faulty_index(flags))}{others(flags)} is "
+        f"{figures(observed)}, {side} the support of {target.families[name]} at "
+        f"{target.location(name)}.{source} {advice}"
     )
     return Finding(Kind.BAD_DATA, message, (name,), faulty_index(flags))

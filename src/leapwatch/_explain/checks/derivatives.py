@@ -1,11 +1,12 @@
 """`wrong-gradient`: a custom derivative, or a stopped one, that the density contradicts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import checkify
 
 from leapwatch._explain.checks.differences import Mismatch, mismatch
 from leapwatch._explain.checks.points import spaced
@@ -76,7 +77,7 @@ class _Tester:
             terms = jnp.stack([jnp.sum(term) for term in target.terms(position)])
             return weights @ terms, terms
 
-        self._by_term = compile_quickly(target.differentiate(weighted, has_aux=True))
+        self._by_term = target.compile(target.differentiate(weighted, has_aux=True))
 
     def failures(self, span: range) -> list[tuple[Point, np.ndarray, Mismatch]]:
         """The points that convict this stretch of the gradient: two at least, if there are two."""
@@ -109,7 +110,7 @@ class _Tester:
         failures = self.failures(spans[0])
         point, direction, total = max(failures, key=lambda failure: failure[0].value)
         term, result = self._faulty_term(point, direction) or (None, total)
-        suspect = self._suspect(site, term)
+        suspect = self._suspect(site, term, point.position)
         if suspect is None:
             return None  # JAX's own rules are exact, so the gap is rounding: see `precision`.
         single = len(spans) == 1 and len(spans[0]) == 1
@@ -153,7 +154,7 @@ class _Tester:
                 found.append((k, result))
         return max(found, key=lambda pair: abs(pair[1].claimed - pair[1].measured), default=None)
 
-    def _suspect(self, site: str, term: int | None) -> str | None:
+    def _suspect(self, site: str, term: int | None, position: np.ndarray) -> str | None:
         """Name an operation with a derivative of its own on the way from the site to the term."""
         target = self.target
 
@@ -164,6 +165,8 @@ class _Tester:
         values = jax.ShapeDtypeStruct(target.shapes[site], target.dtype)
         jaxpr = jax.make_jaxpr(between)(values, target.blank).jaxpr
         path = feeding(fed_by(jaxpr.eqns, jaxpr.invars[0]), jaxpr.outvars)
+        if stray := _stray_index(path, between, target.split(position)[site], position):
+            return stray
         found = [(e, place) for e, place in operations(path) if e.primitive.name in _SUSPECTS]
         if not found:
             return None
@@ -172,6 +175,22 @@ class _Tester:
         name = equation.primitive.name
         where = f"at {place}" if place else "inside a distribution"
         return f"The likely cause is the {name.removesuffix('_call')} {where}. {_SUSPECTS[name]}"
+
+
+def _stray_index(path: list[Any], function: Callable[..., Any], *args: Any) -> str | None:
+    """JAX clamps an index that is out of range when it reads, and drops it in the gradient."""
+    reads = [(e, place) for e, place in operations(path) if e.primitive.name == "gather" and place]
+    if not reads:
+        return None
+    error = compile_quickly(checkify.checkify(function, checkify.index_checks))(*args)[0].get()
+    for equation, place in reads if error else ():
+        if f"shape {equation.invars[0].aval.shape}: " in error:
+            return (
+                f"The likely cause is the indexing at {place}: {error.split(': ')[1].strip('. ')}. "
+                "JAX reads the nearest element instead, and gives it no gradient. Indices count "
+                "from 0."
+            )
+    return None
 
 
 def _is_users(equation: Any) -> bool:

@@ -9,7 +9,6 @@ import numpy as np
 
 from leapwatch._explain.checks.data import leaking_argument
 from leapwatch._explain.checks.origin import Origin, find_origin
-from leapwatch._explain.checks.program import compile_quickly
 from leapwatch._explain.checks.sites import owner
 from leapwatch._explain.checks.target import Point, Target
 from leapwatch._explain.checks.wording import element, faulty_index, figure, others
@@ -85,7 +84,7 @@ def _spoiling_term(target: Target, point: Point, coordinate: int) -> str | None:
     suspects = list(range(len(target.term_names)))
     while len(suspects) > 1:
         groups = [g.tolist() for g in np.array_split(suspects, min(_GROUPS, len(suspects)))]
-        slopes = compile_quickly(lambda x, groups=groups: _slopes(target, x, groups, coordinate))
+        slopes = target.compile(lambda x, groups=groups: _slopes(target, x, groups, coordinate))
         spoiled = np.flatnonzero(~np.isfinite(slopes(point.position)))
         if not len(spoiled):
             return None

@@ -17,6 +17,7 @@ _FLOATS_PER_SCALE = 4
 # Noise of about 0.4 alone keeps NUTS under its target acceptance of 0.8, at any step size.
 _MOST_NOISE = 0.25
 _COORDINATES = 16
+_LOCATION_SCALE = {"Cauchy", "Laplace", "Logistic", "Normal", "StudentT"}
 _LINE = np.linspace(-1, 1, 17)
 
 
@@ -58,6 +59,8 @@ def _judge(target: Target, point: Point, gain: float) -> Finding | None:
     roughest = max(noises, key=noises.__getitem__)
     if gain > 10 + 20 * max(spacing, noises[roughest]):
         return None
+    if rounded := _coarse_observations(target, point):
+        return rounded
     if spacing / np.sqrt(12) > _MOST_NOISE:
         return _coarse_density(target, point)
     if noises[roughest] > _MOST_NOISE and _is_rounding(target, point, roughest, noises[roughest]):
@@ -150,6 +153,26 @@ def _coarse_parameter(target: Target, point: Point, width: _Width) -> Finding:
         f"reference and subtract that from the data{_remedy(target)}"
     )
     return Finding(Kind.PRECISION, message, (site,), index)
+
+
+def _coarse_observations(target: Target, point: Point) -> Finding | None:
+    """The density can be smooth while rounding has already erased the data's detail."""
+    for name, state in target.states(point.position).items():
+        family = target.families.get(name)
+        if name in target.shapes or family not in _LOCATION_SCALE:
+            continue
+        unmasked = state.log_prob != 0
+        spacings = np.spacing(np.abs(np.asarray(state.value, target.dtype)))
+        scales = state.parameters[f"scale of {family}"][0]
+        if np.any(unmasked) and np.mean(state.by_element(spacings > scales), where=unmasked) > 0.5:
+            message = (
+                f"{target.dtype} cannot resolve the observations of {element(name)}, "
+                f"{target.location(name)}. Floats there are up to {figure(np.nanmax(spacings))} "
+                f"apart, and their scale is {figure(np.min(scales))}. Subtract a fixed reference "
+                f"from them in NumPy{_remedy(target)}"
+            )
+            return Finding(Kind.PRECISION, message, (name,))
+    return None
 
 
 def _coarse_density(target: Target, point: Point) -> Finding:

@@ -9,9 +9,12 @@ from jax.extend.core import Literal, jaxprs_in_params
 from leapwatch._explain.checks.source import Place, place_of
 
 
-def compile_quickly(function: Callable[..., Any]) -> Callable[..., Any]:
+def compile_quickly(function: Callable[..., Any], fuse: bool = True) -> Callable[..., Any]:
     """`jax.jit` for a program that runs too few times to repay the optimiser's work."""
-    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+    options: dict[str, Any] = {"xla_backend_optimization_level": 0}
+    if not fuse:
+        options["xla_disable_hlo_passes"] = "fusion"
+    return jax.jit(function, compiler_options=options)
 
 
 def operations(equations: Any, outer: Place | None = None) -> Iterator[tuple[Any, Place | None]]:

@@ -22,12 +22,14 @@ class SiteState:
         value: The observation, or the latent value.
         log_prob: The site's term, not yet summed.
         outside: Where an unmasked observation is outside the support.
+        on_edge: Where a continuous observation is on the support's boundary.
         parameters: By description, each parameter's values and where they break its constraint.
     """
 
     value: Any
     log_prob: Any
     outside: Any
+    on_edge: Any
     parameters: dict[str, tuple[Any, Any]]
 
     def by_element(self, flags: Any) -> np.ndarray:
@@ -36,6 +38,13 @@ class SiteState:
             return np.broadcast_to(flags, np.shape(self.log_prob))
         except ValueError:  # The parameter has axes of its own, as in a masked event.
             return np.full(np.shape(self.log_prob), np.any(flags))
+
+    def impossible(self) -> np.ndarray:
+        """Observations outside the support, or without a density on its edge, as 1 is for Beta."""
+        if any(np.any(bad) or np.isinf(values).any() for values, bad in self.parameters.values()):
+            return np.asarray(self.outside)
+        edge = self.by_element(self.on_edge) & ~np.isfinite(self.log_prob)
+        return edge if edge.any() and not np.any(self.outside) else np.asarray(self.outside)
 
     def damage(self) -> int:
         """How many elements are at fault, in any way."""
@@ -61,7 +70,8 @@ def term(site: Site) -> jax.Array:
 
 
 def state_of(site: Site) -> SiteState:
-    return SiteState(site["value"], term(site), outside_support(site), checked_parameters(site))
+    flags = outside_support(site), _on_edge(site)
+    return SiteState(site["value"], term(site), *flags, checked_parameters(site))
 
 
 def outside_support(site: Site) -> Any:
@@ -93,6 +103,20 @@ def _elementwise(fn: Any) -> Any:
     while isinstance(fn, dist.Independent):
         fn = fn.base_dist
     return fn
+
+
+def _on_edge(site: Site) -> Any:
+    support, value = site["fn"].support, jnp.asarray(site["value"])
+    if not site["is_observed"] or support is None or constraints.is_dependent(support):
+        return False
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    if support is constraints.simplex:
+        return jnp.any(value == 0, axis=-1)
+    if support.is_discrete:
+        return False
+    low, high = (getattr(support, name, jnp.nan) for name in ("lower_bound", "upper_bound"))
+    return (value == low) | (value == high)
 
 
 def _outside(fn: Any, value: Any) -> Any:

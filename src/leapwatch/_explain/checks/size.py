@@ -1,32 +1,34 @@
 """`compile`: a traced program so long that compiling it is the wait."""
 
 from collections import Counter
+from typing import Any
 
-from leapwatch._explain.checks.program import feeding, operations
+from leapwatch._explain.checks.program import operations
 from leapwatch._explain.checks.source import place_of
 from leapwatch._explain.checks.target import Target
 from leapwatch._explain.report import Finding, Kind
 
-# One log-beta function is 1,000 operations, so a program of this size needs a loop to be blamed.
-_LARGE = 1_500
+# One log-beta function is 1,000 operations, so size alone is no fault: there must be a loop.
 _TURNS = 30
+# A recurrence compiles far more slowly than as many operations in independent sites.
+_LARGE_LOOP, _LARGE_WITH_SITES = 500, 1_500
 # Past this size, even the checks would take minutes to compile.
 HUGE = 10_000
 
 
 def program_size(target: Target) -> int:
-    return sum(1 for _ in operations(_needed(target)))
+    return sum(1 for _ in operations(target.equations))
 
 
 def large_program(target: Target, size: int) -> Finding | None:
-    if size < _LARGE:
+    if size < _LARGE_LOOP:
         return None
     opening = f"The log-density traces to {size:,} operations"
     unrolled = "JAX unrolls a Python loop, so compilation grows with every turn."
 
     # A site's log_prob is traced after the model has returned, so those operations have no line.
     line, count = Counter(map(target.location, target.places)).most_common(1)[0]
-    if count >= _TURNS:
+    if count >= _TURNS and size >= _LARGE_WITH_SITES:
         site = next(site for site in target.places if target.location(site) == line)
         message = (
             f'{opening}, and {line} declares {count} sites, starting with "{site}". {unrolled} '
@@ -34,15 +36,18 @@ def large_program(target: Target, size: int) -> Finding | None:
         )
         return Finding(Kind.COMPILE, message, (site,))
 
-    made = [(equation, place) for equation, place in operations(_needed(target)) if place]
+    equations = [equation for equation, _ in operations(target.equations)]
     # Only a loop reaches the same operation by the same stack of calls again and again.
-    stacks = Counter(
-        (equation.primitive, *map(tuple, equation.source_info.traceback.raw_frames()))
-        for equation, _ in made
-        if place_of(equation)
-    )
-    if max(stacks.values(), default=0) >= _TURNS:
-        line, count = Counter(place.location for _, place in made).most_common(1)[0]
+    made = [(_stack(e), place, e) for e in equations if (place := place_of(e))]
+    turns = Counter(stack for stack, _, _ in made)
+    looped: Counter[str] = Counter()
+    for stack, place, equation in made:
+        if turns[stack] >= _TURNS:
+            # What is inside a call has no line of its own, unless it is the user's code.
+            inside = (inner for inner, _ in operations([equation]) if not place_of(inner))
+            looped[place.location] += 1 + sum(1 for _ in inside)
+    if looped.total() >= _LARGE_LOOP:
+        line, count = looped.most_common(1)[0]
         advice = f"{unrolled} Use jax.lax.scan, or whole-array operations."
         return Finding(Kind.COMPILE, f"{opening}, and {line} makes {count:,} of them. {advice}")
     if size > HUGE:
@@ -51,6 +56,5 @@ def large_program(target: Target, size: int) -> Finding | None:
     return None
 
 
-def _needed(target: Target) -> list[object]:
-    jaxpr = target.program.jaxpr
-    return feeding(jaxpr.eqns, jaxpr.outvars[:1])
+def _stack(equation: Any) -> tuple[Any, ...]:
+    return equation.primitive, *map(tuple, equation.source_info.traceback.raw_frames())

@@ -17,9 +17,11 @@ from numpyro.infer.util import constrain_fn, initialize_model, potential_energy
 from numpyro.primitives import Messenger
 
 from leapwatch._explain.checks import sites
-from leapwatch._explain.checks.program import compile_quickly
+from leapwatch._explain.checks.program import compile_quickly, feeding
 from leapwatch._explain.checks.source import Place, calling_place
 from leapwatch._explain.checks.wording import Index
+
+_LONG_PROGRAM = 400
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Target:
         self.families: dict[str, str] = {}
         self.value_shapes: dict[str, Index] = {}
         self.names: tuple[str, ...] = ()
+        self.subsampled: list[str] = []
+        self._whole = _WholePlates(model, self.subsampled)
         self._enumerated_dim: int | None = None
 
         found = jax.eval_shape(self._survey)
@@ -62,7 +66,7 @@ class Target:
             # NumPyro explains a model that cannot be enumerated; funsor would just fail.
             start = partial(
                 initialize_model,
-                model=model,
+                model=self._whole,
                 model_args=args,
                 model_kwargs=kwargs,
                 validate_grad=False,
@@ -80,6 +84,7 @@ class Target:
         self.dtype = np.dtype(jnp.result_type(*found.values()))
         self.blank = jax.ShapeDtypeStruct((self.size,), self.dtype)
         self.program = jax.make_jaxpr(self._log_density)(self.blank)
+        self.equations = feeding(self.program.jaxpr.eqns, self.program.jaxpr.outvars[:1])
 
     def at(self, position: np.ndarray) -> Point:
         position = position.astype(self.dtype, copy=False)
@@ -98,7 +103,8 @@ class Target:
     def is_rejected_at(self, position: np.ndarray) -> bool:
         """Whether NumPyro raises there in the untraced run with which it starts."""
         try:
-            constrain_fn(handlers.seed(self.model, 0), self.args, self.kwargs, self.split(position))
+            model = handlers.seed(self._whole, 0)
+            constrain_fn(model, self.args, self.kwargs, self.split(position))
         except ValueError as error:
             if not is_rejection(error):
                 raise
@@ -126,6 +132,10 @@ class Target:
         place = self.places.get(site)
         return place.location if place else "an unknown line"
 
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        # Fusion shortens compilation, except of an unrolled loop, where its cost is quadratic.
+        return compile_quickly(function, fuse=len(self.equations) < _LONG_PROGRAM)
+
     def differentiate(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         return (jax.jacfwd if self.needs_forward_mode else jax.grad)(function, **options)
 
@@ -152,15 +162,15 @@ class Target:
 
     @cached_property
     def _evaluate(self) -> Callable[..., Any]:
-        return compile_quickly(self.differentiate(self.log_density, has_aux=True))
+        return self.compile(self.differentiate(self.log_density, has_aux=True))
 
     @cached_property
     def _states(self) -> Callable[..., Any]:
-        return compile_quickly(lambda x: list(map(sites.state_of, self._sample_sites(x).values())))
+        return self.compile(lambda x: list(map(sites.state_of, self._sample_sites(x).values())))
 
     def _run(self, strategy: Any, key: jax.Array) -> dict[str, sites.Site]:
         def run() -> dict[str, sites.Site]:
-            model = handlers.seed(_NotePlaces(self.model, self.places), key)
+            model = handlers.seed(_NotePlaces(self._whole, self.places), key)
             model = handlers.substitute(model, substitute_fn=strategy)
             return handlers.trace(model).get_trace(*self.args, **self.kwargs)
 
@@ -189,13 +199,13 @@ class Target:
 
     def _sample_sites(self, position: jax.Array, changed: Any = ()) -> dict[str, sites.Site]:
         # Discrete sites are drawn, not summed out, so that terms keep the shapes the user knows.
-        model = _FixedKey(self.model)
+        model = _FixedKey(self._whole)
         if self._enumerated_dim is not None:
-            model = handlers.seed(self.model, 0)
+            model = handlers.seed(self._whole, 0)
         return self._trace(model, self.split(position) | dict(changed), enum=False)[1]
 
     def _log_density(self, position: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        model, enum = _FixedKey(self.model), self._enumerated_dim is not None
+        model, enum = _FixedKey(self._whole), self._enumerated_dim is not None
         if enum:
             from numpyro.contrib import funsor  # Optional, as it is for NumPyro.
 
@@ -236,6 +246,21 @@ class _FixedKey(Messenger):
     def process_message(self, msg: sites.Site) -> None:
         if msg["type"] == "prng_key" and msg["value"] is None:
             msg["value"] = jax.random.key(0)
+
+
+class _WholePlates(Messenger):
+    """Turns subsampling off, as a fault can be in any row."""
+
+    def __init__(self, model: Callable[..., Any], subsampled: list[str]) -> None:
+        super().__init__(model)
+        self.subsampled = subsampled
+
+    def process_message(self, msg: sites.Site) -> None:
+        if msg["type"] == "plate" and msg["value"] is None:
+            size = msg["args"][0]
+            msg["args"], msg["value"] = (size, None), jnp.arange(size)
+            if msg["name"] not in self.subsampled:
+                self.subsampled.append(msg["name"])
 
 
 class _NotePlaces(Messenger):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from leapwatch._explain.checks.arguments import holder
 from leapwatch._explain.checks.origin import Origin, find_origin
 from leapwatch._explain.checks.sites import SiteState, owner
 from leapwatch._explain.checks.target import Point, Target
@@ -13,8 +14,10 @@ from leapwatch._explain.checks.wording import (
     element,
     faulty_index,
     figure,
+    figures,
     first_index,
     others,
+    subscript,
 )
 from leapwatch._explain.report import Finding, Kind
 
@@ -26,7 +29,7 @@ class Fault:
     Attributes:
         fact: What happens and where, as the start of a sentence.
         is_mistake: Whether exact arithmetic gives no number either, so rounding is no excuse.
-        is_wall: Whether the model forbids the point on purpose.
+        is_wall: Whether the model forbids a whole region, which no retry or rescaling cures.
     """
 
     site: str | None
@@ -114,10 +117,14 @@ def _explain_site(target: Target, point: Point, name: str, state: SiteState) -> 
     if invalid:
         label, (values, bad) = next(iter(invalid.items()))
         value = np.asarray(values)[first_index(bad)]
-        shown = figure(value) if value.ndim == 0 else "a vector or matrix"
+        cause = f"The {label} is {figures(value)}, which that distribution does not allow."
+        if np.size(bad) == np.size(values) > 1 and (argument := holder(target, np.asarray(values))):
+            own = first_index(np.reshape(bad, argument.values.shape))
+            cause += f" It is argument {argument.label}{subscript(own)}."
+            return Fault(site, index, fact, cause, "Correct the data.", True, kind=Kind.BAD_DATA)
         return fault(
-            f"The {label} is {shown}, which that distribution does not allow.",
-            "Give it a prior with the right support, or map it there with exp, sigmoid or softmax.",
+            cause,
+            "Give it a prior with the right support, or map it there with a transform.",
             bool(value.ndim == 0 and np.isfinite(value) and value != 0),
         )
     if np.any(state.outside):
@@ -143,14 +150,17 @@ def _is_data(origin: Origin) -> bool:
 
 
 def _is_wall(origin: Origin) -> bool:
-    return bool(origin.place and origin.operation == "select_n" and np.isinf(origin.result))
+    forbidden = origin.place and origin.operation == "select_n" and np.isinf(origin.result)
+    return bool(forbidden) or "cholesky" in origin.function
 
 
 def _advice(origin: Origin) -> str:
     if origin.is_overflow:
         return "That overflows: rescale its input, or stay on the log scale (logits, logsumexp)."
+    if "cholesky" in origin.function:
+        return "The matrix is not positive definite there: give it an LKJ prior, or add jitter."
     if _is_wall(origin):
         return "NUTS cannot see such a wall: declare the constraint in the parameter's prior."
-    if "cholesky" in origin.function:
-        return "The matrix is not positive definite there: add jitter to its diagonal."
-    return "Keep that operation's input in its domain, by a prior's support or a transform."
+    if origin.operation == "gather" and not origin.constant:
+        return "An index is probably past the end: they count from 0."
+    return "Keep that operation's input in its domain: correct the data, or constrain the prior."
