@@ -1,0 +1,1 @@
+"""What the draws and gradients of a finished run say about it."""

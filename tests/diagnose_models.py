@@ -1,0 +1,359 @@
+"""Runs with one known fault each, and healthy ones, for the tests and benchmarks of `diagnose`."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro import handlers, sample
+from numpyro.infer import HMC, NUTS, init_to_median, init_to_value
+from numpyro.infer.reparam import LocScaleReparam
+
+import leapwatch as lw
+
+
+@dataclass(frozen=True)
+class Case:
+    """A run, the top finding that it should get, and how to follow advice that has no `fix`.
+
+    Attributes:
+        sites: Those that may lead the finding; empty where no site is at fault.
+        from_trace: Diagnose the trace alone, as the model would let `check` name the fault.
+    """
+
+    model: Callable
+    kind: str | None = None
+    sites: tuple = ()
+    options: dict = field(default_factory=dict)
+    cure: Callable | None = None
+    args: tuple = ()
+    kernel: type = NUTS
+    chains: int = 4
+    warmup: int = 500
+    draws: int = 500
+    starts: dict | None = None
+    x64: bool = False
+    from_trace: bool = False
+
+    def runs(self, seeds):
+        """One MCMC, run again for each seed, so that it compiles once."""
+        with jax.enable_x64(True) if self.x64 else contextlib.nullcontext():
+            mcmc = lw.MCMC(
+                self.kernel(self.model, **self.options),
+                num_warmup=self.warmup,
+                num_samples=self.draws,
+                num_chains=self.chains,
+                chain_method="sequential",
+                progress_bar=False,
+            )
+            for seed in seeds:
+                mcmc.run(jax.random.key(seed), *self.args, init_params=self.starts)
+                yield mcmc
+
+    def run(self, seed=0):
+        (mcmc,) = self.runs([seed])
+        return mcmc
+
+    def diagnose(self, mcmc):
+        return lw.diagnose(lw.to_arviz(mcmc) if self.from_trace else mcmc)
+
+    def is_answered_by(self, report):
+        if not report.findings or report.findings[0].kind != self.kind:
+            return False
+        return not self.sites or next(iter(report.findings[0].sites), None) in self.sites
+
+    def following(self, finding):
+        """The same case, with the finding's advice taken."""
+        if finding.fix:
+            return replace(self, options={**self.options, **finding.fix}, starts=None)
+        return self.cure(self, finding)
+
+
+def non_centred(case, finding):
+    config = {finding.sites[0]: LocScaleReparam(0)}
+    return replace(case, model=handlers.reparam(case.model, config))
+
+
+def in_float64(case, finding):
+    return replace(case, x64=True)
+
+
+def run_longer(case, finding):
+    times = int(finding.message.split("Run about ")[1].split("×")[0])
+    return replace(case, draws=case.draws * times)
+
+
+def rewritten(**change):
+    return lambda case, finding: replace(case, model=partial(case.model, **change))
+
+
+def noise(seed, *shape):
+    return np.random.default_rng(seed).normal(size=shape)
+
+
+def spike():
+    x = sample("x", dist.ImproperUniform(dist.constraints.real, (), ()))
+    wide, narrow = dist.Normal(8, 1).log_prob(x), dist.Normal(0, 1e-7).log_prob(x)
+    numpyro.factor("mixture", jnp.logaddexp(wide, narrow - 20))
+
+
+def sharp_regression():
+    x = noise(1, 200)
+    slope = sample("slope", dist.Normal(0, 1))
+    offset = sample("offset", dist.Normal(0, 1))
+    sample("y", dist.Normal(offset + slope * x, 0.1), obs=0.5 * x + 0.1 * noise(2, 200))
+
+
+def timestamp():
+    onset = sample("onset", dist.Normal(1.7e9, 1000))
+    drift = sample("drift", dist.Normal(0, 1))
+    sample("seen", dist.Normal(onset, 100), obs=1.7e9 + 100 * noise(3, 10))
+    sample("y", dist.Normal(drift, 1), obs=noise(4, 5))
+
+
+def weighing():
+    truth = np.array([3.0, 4e5, 12.0])
+    mass = sample("mass", dist.Normal(truth, 1))
+    sample("y", dist.Normal(mass, 0.1), obs=truth + 0.1 * noise(5, 10, 3))
+
+
+def trend():
+    year = np.arange(60.0, 90.0)
+    intercept = sample("intercept", dist.Normal(0, 100))
+    slope = sample("slope", dist.Normal(0, 10))
+    sigma = sample("sigma", dist.HalfNormal(5))
+    sample("y", dist.Normal(intercept + slope * year, sigma), obs=0.3 * year + 2 * noise(6, 30))
+
+
+def crossed_effects():
+    rows = sample("rows", dist.Normal(0, 3).expand([6, 1]))
+    columns = sample("columns", dist.Normal(0, 3).expand([5]))
+    sample("unrelated", dist.Gamma(5, 1).expand([3]))
+    sample("y", dist.Normal(rows + columns, 0.2), obs=noise(7, 6, 1) + 0.2 * noise(8, 6, 5))
+
+
+def tiny_ridge():
+    x = 300 * (1 + 0.05 * noise(9, 50, 3))
+    beta = sample("beta", dist.Normal(0, 0.01).expand([3]))
+    level = sample("level", dist.Normal(0, 1))
+    sample("y", dist.Normal(x @ beta, 0.1), obs=x.sum(1) / 300 + 0.1 * noise(10, 50))
+    sample("z", dist.Normal(level, 1), obs=noise(11, 4))
+
+
+def neal():
+    v = sample("v", dist.Normal(0, 3))
+    sample("x", dist.Normal(0, jnp.exp(v / 2)).expand([9]))
+
+
+EFFECTS = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
+ERRORS = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
+
+
+def schools():
+    mu = sample("mu", dist.Normal(0, 5))
+    tau = sample("tau", dist.HalfCauchy(5))
+    with numpyro.plate("school", 8):
+        theta = sample("theta", dist.Normal(mu, tau))
+        sample("y", dist.Normal(theta, ERRORS), obs=EFFECTS)
+
+
+def income():
+    dollars = 3000 * noise(12, 100)
+    per_dollar = sample("per_dollar", dist.Normal(0, 1))
+    base = sample("base", dist.Normal(0, 5))
+    sample("y", dist.Normal(base + per_dollar * dollars, 1), obs=dollars / 5000 + noise(13, 100))
+
+
+def mixed_units():
+    sample("grams", dist.Normal(0, 60))
+    sample("shares", dist.Beta(4, 4).expand([10]))
+
+
+def soft_wall():
+    load = sample("load", dist.Normal(0, 1))
+    sample("other", dist.Normal(0, 1).expand([3]))
+    numpyro.factor("limit", -300 * jnp.maximum(load - 1, 0) ** 2)
+
+
+def no_events():
+    log_rate = sample("log_rate", dist.Normal(0, 10))
+    sample("spare", dist.Normal(0, 1))
+    sample("events", dist.Poisson(jnp.exp(log_rate)).expand([20]), obs=np.zeros(20, int))
+
+
+def negative_variance(positive=False):
+    prior = dist.TruncatedNormal(0.3, 1, low=0) if positive else dist.Normal(0.3, 1)
+    variance = sample("variance", prior)
+    sample("y", dist.Normal(0, 1 + jnp.sqrt(variance)), obs=noise(14, 10))
+
+
+def unguarded_branch(guard=False):
+    dose = sample("dose", dist.Normal(1, 1))
+    root = jnp.sqrt(jnp.where(dose > 0, dose, 1) if guard else dose)
+    sample("y", dist.Normal(jnp.where(dose > 0, dose * root, 0), 2), obs=noise(15, 3))
+
+
+def wide_normal(size=100):
+    sample("x", dist.Normal(0, np.linspace(0.5, 2, size)))
+
+
+def waiting_times():
+    shape = sample("shape", dist.Gamma(2, 0.5))
+    rate = sample("rate", dist.Gamma(2, 0.5))
+    sample("y", dist.Gamma(shape, rate), obs=np.random.default_rng(17).gamma(1, 1, 40))
+
+
+def unknown_signs(positive=False):
+    prior = dist.HalfNormal(2) if positive else dist.Normal(0, 2)
+    loading = sample("loading", prior.expand([4]))
+    sample("nuisance", dist.Normal(0, 1))
+    sample("y", dist.Normal(loading**2, 0.5), obs=2 + 0.5 * noise(16, 20, 4))
+
+
+def counts():
+    rate = sample("rate", dist.Gamma(2, 1))
+    sample("y", dist.Poisson(rate), obs=np.array([3, 1, 4, 1, 5]))
+
+
+def stopped_gradient(stop=True):
+    mean = sample("mean", dist.Normal(0, 1))
+    sample("free", dist.Normal(0, 1).expand([2]))
+    sample("y", dist.Normal(jax.lax.stop_gradient(mean) if stop else mean, 1.5), obs=2.0)
+
+
+def threshold(smooth=False):
+    level = sample("level", dist.Normal(0, 1))
+    sample("width", dist.LogNormal(0, 0.5))
+    above = jax.nn.sigmoid(4 * level) if smooth else level > 0
+    sample("alarm", dist.Bernoulli(0.2 + 0.6 * above), obs=1)
+
+
+MEDIAN = {"init_strategy": init_to_median}
+FAULTY = {
+    "spike": Case(spike, "stuck-chain", ("x",), starts={"x": np.array([8.0, 7.0, 0.0, 9.0])}),
+    "fixed step": Case(
+        sharp_regression, "stuck-chain", (), {"adapt_step_size": False, "adapt_mass_matrix": False}
+    ),
+    "timestamp": Case(timestamp, "precision", ("onset",), MEDIAN, in_float64, from_trace=True),
+    "weighing": Case(weighing, "precision", ("mass",), MEDIAN, in_float64, from_trace=True),
+    "trend": Case(trend, "correlation", ("intercept", "slope")),
+    "crossed effects": Case(crossed_effects, "correlation", ("rows", "columns")),
+    "Neal's funnel": Case(neal, "funnel", ("x",), cure=non_centred),
+    "centred schools": Case(schools, "funnel", ("theta",), cure=non_centred),
+    "income": Case(income, "scale", ("per_dollar",)),
+    "mixed units": Case(mixed_units, "scale", ("grams",), {"adapt_mass_matrix": False}),
+    "regularised ridge": Case(tiny_ridge, "scale", ("beta",), {"dense_mass": True, **MEDIAN}),
+    "soft wall": Case(soft_wall, "divergences", ("load",)),
+    "no events": Case(no_events, "divergences", ("log_rate",)),
+    "negative variance": Case(
+        negative_variance,
+        "nonfinite-value",
+        ("y",),
+        {"init_strategy": init_to_value(values={"variance": 0.5})},
+        rewritten(positive=True),
+    ),
+    "unguarded branch": Case(
+        unguarded_branch, "nonfinite-gradient", ("dose",), cure=rewritten(guard=True)
+    ),
+    "shallow trees": Case(wide_normal, "max-depth", (), {"max_tree_depth": 2}),
+    "short steps": Case(
+        waiting_times, "max-depth", (), {"max_tree_depth": 3, "target_accept_prob": 0.99}
+    ),
+    "unknown signs": Case(unknown_signs, "poor-mixing", ("loading",), {}, rewritten(positive=True)),
+    "short paths": Case(
+        counts,
+        "poor-mixing",
+        ("rate",),
+        {"trajectory_length": 0.3, "step_size": 0.1, "adapt_step_size": False},
+        run_longer,
+        kernel=HMC,
+    ),
+    "stopped gradient": Case(
+        stopped_gradient, "bias", ("mean",), cure=rewritten(stop=False), from_trace=True
+    ),
+    "threshold": Case(threshold, "bias", ("level",), cure=rewritten(smooth=True), from_trace=True),
+}
+
+
+def linear():
+    x = noise(20, 100, 5)
+    beta = sample("beta", dist.Normal(0, 2).expand([5]))
+    alpha = sample("alpha", dist.Normal(0, 5))
+    sigma = sample("sigma", dist.HalfNormal(2))
+    sample("y", dist.Normal(alpha + x @ beta, sigma), obs=x[:, 0] + noise(21, 100))
+
+
+def logistic():
+    x = noise(22, 200, 8) + 0.5 * noise(23, 200, 1)
+    beta = sample("beta", dist.Normal(0, 1).expand([8]))
+    sample("y", dist.Bernoulli(logits=x @ beta), obs=(x[:, 0] + 2 * noise(24, 200) > 0).astype(int))
+
+
+def simplex():
+    shares = sample("shares", dist.Dirichlet(np.ones(6)))
+    sample("y", dist.Multinomial(40, shares), obs=np.array([15, 10, 8, 4, 2, 1]))
+
+
+def covariance():
+    factor = sample("factor", dist.LKJCholesky(3, 2))
+    scales = sample("scales", dist.LogNormal(0, 1).expand([3]))
+    numpyro.deterministic("correlation", factor @ factor.T)
+    likelihood = dist.MultivariateNormal(np.zeros(3), scale_tril=scales[:, None] * factor)
+    sample("y", likelihood, obs=noise(25, 30, 3) + 0.6 * noise(26, 30, 1))
+
+
+def informed_groups():
+    mu = sample("mu", dist.Normal(0, 5))
+    tau = sample("tau", dist.HalfNormal(3))
+    theta = sample("theta", dist.Normal(mu, tau).expand([15]))
+    sample("y", dist.Normal(theta, 1), obs=2 * noise(27, 15) + noise(28, 10, 15))
+
+
+def robust():
+    df = sample("df", dist.Gamma(2, 0.1))
+    centre = sample("centre", dist.Normal(0, 5))
+    spread = sample("spread", dist.HalfNormal(5))
+    y = np.random.default_rng(29).standard_t(4, 80)
+    sample("y", dist.StudentT(df, centre, spread), obs=y)
+
+
+def skewed():
+    sample("waits", dist.Exponential(1).expand([10]))
+    sample("odds", dist.Beta(1, 3).expand([10]))
+    sample("kinked", dist.Laplace(0, 1).expand([5]))
+    sample("heavy", dist.StudentT(5).expand([5]))
+
+
+def ordered_mixture():
+    ordered = dist.transforms.OrderedTransform()
+    means = sample("means", dist.TransformedDistribution(dist.Normal(0, 2).expand([2]), ordered))
+    weight = sample("weight", dist.Beta(5, 5))
+    mixing = dist.Categorical(jnp.stack([weight, 1 - weight]))
+    y = noise(30, 100) + np.repeat([-2, 2], 50)
+    sample("y", dist.MixtureSameFamily(mixing, dist.Normal(means, 1)), obs=y)
+
+
+def healthy(model, **options):
+    return Case(model, options=options, warmup=1000, draws=1000)
+
+
+HEALTHY = {
+    "linear": healthy(linear),
+    "logistic": healthy(logistic),
+    "counts": healthy(counts),
+    "simplex": healthy(simplex),
+    "covariance": healthy(covariance),
+    "informed groups": healthy(informed_groups),
+    "non-centred schools": healthy(handlers.reparam(schools, {"theta": LocScaleReparam(0)})),
+    "robust": healthy(robust),
+    "skewed": healthy(skewed),
+    "ordered mixture": healthy(ordered_mixture),
+    "trend, dense": healthy(trend, dense_mass=[("intercept", "slope")]),
+    "1000 dimensions": healthy(partial(wide_normal, 1000)),
+}
+HELD_OUT = {}
