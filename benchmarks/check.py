@@ -1,17 +1,21 @@
 """The long evaluations of `lw.check`: `python benchmarks/check.py [part ...]`.
 
-The parts are `faults`, `sound`, `posteriordb` and `time`; by default all of them run.
+The parts are `faults`, `sound`, `posteriordb`, `dimension` and `time`; by default all run.
 """
 
+import os
+import statistics
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import posteriors
 from harness import Table, paired_ratio
 
 import leapwatch as lw
+from leapwatch._explain.checks.target import Target
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
 sys.path.insert(0, str(TESTS))
@@ -53,13 +57,14 @@ def alarms(name, model, args, **options):
 def faults(table):
     right = 0
     for name, case in FAULTY.items():
-        for report in reports(case.model, case.args):
-            if case.is_answered_by(report):
-                right += 1
-            else:
-                print(f"{name}: {report}", file=sys.stderr)
-    runs = len(FAULTY) * len(SEEDS)
-    table.row(f"Right kind, site and element in {runs} runs on faulty models", right, runs, runs)
+        report = lw.check(case.model, case.args)
+        alone = case.is_answered_by(report) and len(report.findings) == 1
+        if alone and all(words in report.findings[0].message for words in case.says):
+            right += 1
+        else:
+            print(f"{name}: {report}", file=sys.stderr)
+    count = len(FAULTY)
+    table.row(f"Right kind, site and element on {count} faulty models", right, count, count)
 
 
 def sound(table):
@@ -75,16 +80,30 @@ def posteriordb(table):
             table.row(f"Seeds with a finding on {name}, float64", count, 0, 0)
 
 
+def dimension(table):
+    for label, case in (("sound", SOUND["wide"]), ("wrong rule", FAULTY["wide_wrong_rule"])):
+        with mock.patch.object(Target, "at", autospec=True, side_effect=Target.at) as at:
+            lw.check(case.model, case.args)
+        table.row(f"Gradients at 10,000 dimensions, {label}", at.call_count, high=2000)
+
+
 def time(table):
+    uncached = {**os.environ, "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    seconds = {CHECK: [], SAMPLE: []}
+
     def first_call(work):
         command = [sys.executable, "-c", FIRST_CALL.format(work)]
-        return float(subprocess.run(command, cwd=TESTS, capture_output=True, check=True).stdout)
+        done = subprocess.run(command, cwd=TESTS, env=uncached, capture_output=True, check=True)
+        seconds[work].append(float(done.stdout))
+        return seconds[work][-1]
 
     ratio = paired_ratio(lambda: first_call(CHECK), lambda: first_call(SAMPLE), pairs=3)
+    table.row("Seconds for check, eight schools", statistics.median(seconds[CHECK]))
+    table.row("Seconds for NumPyro's first run", statistics.median(seconds[SAMPLE]))
     table.row("check ÷ NumPyro's first run of 1000 + 1000, eight schools", ratio, high=1)
 
 
-PARTS = {part.__name__: part for part in (faults, sound, posteriordb, time)}
+PARTS = {part.__name__: part for part in (faults, sound, posteriordb, dimension, time)}
 
 if __name__ == "__main__":
     table = Table()

@@ -439,3 +439,67 @@ def zero_error(errors, y):
 def counted_from_one(group, y):
     effect = sample("effect", dist.Normal().expand([3]))
     sample("y", dist.Normal(effect[group], 1), obs=y)
+
+
+# A third set, unlike the others.
+
+DESIGN = np.stack([X, NOISE, X**2], axis=1)
+
+
+@faulty("bad-data", "claims", (4,), [changed(DESIGN, (4, 1), -np.inf), COUNTS])
+def insurance(book):
+    design, claims = book
+    rate = jnp.exp(design @ sample("loadings", dist.Normal(0, 0.3).expand([3])))
+    sample("claims", dist.NegativeBinomial2(rate, sample("shape", dist.LogNormal())), obs=claims)
+
+
+@faulty("bad-init", "delay", (), 0.1 + 0.05 * np.abs(NOISE))
+def reaction_times(seconds):
+    pace = sample("pace", dist.Normal(-2, 1))
+    delay = sample("delay", dist.LogNormal(-3.5, 0.2))
+    numpyro.factor("decisions", dist.Normal(pace, 0.5).log_prob(jnp.log(seconds - delay)).sum())
+
+
+@faulty("nonfinite-value", "first", (), Y)
+def stationary_start(y):
+    memory = sample("memory", dist.Normal(0, 1))
+    sample("rest", dist.Normal(memory * y[:-1], 1), obs=y[1:])
+    sample("first", dist.Normal(0, 1 / jnp.sqrt(1 - memory**2)), obs=y[0])
+
+
+@faulty("nonfinite-gradient", "ridge", (), DESIGN)
+def repeated_eigenvalues(rows):
+    ridge = sample("ridge", dist.LogNormal())
+    variances, axes = jnp.linalg.eigh(ridge * jnp.eye(3) + np.diag([0.0, 0, 1]))
+    sample("rows", dist.Normal(0, jnp.sqrt(axes**2 @ variances)), obs=rows)
+
+
+@jax.custom_vjp
+def clip_gradient(x):
+    return x
+
+
+clip_gradient.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.clip(cotangent, -0.1, 0.1),))
+
+
+@faulty("wrong-gradient", "hidden", None, X, Y)
+def clipped_network(x, y):
+    hidden = clip_gradient(sample("hidden", dist.Normal().expand([4])))
+    output = sample("output", dist.Normal().expand([4]))
+    sample("y", dist.Normal(jnp.tanh(x[:, None] * hidden) @ output, 0.5), obs=y)
+
+
+@faulty("precision", "altitude", (), 3000 + np.random.default_rng(3).normal(size=200))
+def sufficient_statistics(metres):
+    altitude = sample("altitude", dist.Normal(3000, 100))
+    squares = np.sum(metres**2) - 2 * altitude * metres.sum() + len(metres) * altitude**2
+    numpyro.factor("metres", -squares / 2)
+
+
+@faulty("compile", None, None, np.random.default_rng(4).integers(4, size=(12, 12)))
+def round_robin(wins):
+    skill, total = sample("skill", dist.Normal().expand([12])), 0.0
+    for home in range(12):
+        for away in range(home):
+            total += wins[home, away] * jax.nn.log_sigmoid(skill[home] - skill[away])
+    numpyro.factor("games", total)
