@@ -356,4 +356,92 @@ HEALTHY = {
     "trend, dense": healthy(trend, dense_mass=[("intercept", "slope")]),
     "1000 dimensions": healthy(partial(wide_normal, 1000)),
 }
-HELD_OUT = {}
+
+
+def collapsing_component():
+    y = np.append(np.zeros(3), 1 + noise(40, 30))
+    spread = sample("spread", dist.LogUniform(1e-9, 10))
+    centre = sample("centre", dist.Normal(0, 3))
+    either = jnp.logaddexp(dist.Normal(centre, spread).log_prob(y), dist.Normal(0, 3).log_prob(y))
+    numpyro.factor("y", either)
+
+
+def northing():
+    x = noise(41, 40)
+    tilt = sample("tilt", dist.Normal(0, 1))
+    metres = sample("metres", dist.StudentT(5, 5.4e6, 3))
+    sample("fixes", dist.Normal(metres + tilt * x, 2), obs=5.4e6 + 2 * noise(42, 40))
+
+
+def saturation():
+    dose = np.linspace(0.05, 1, 25)
+    top = sample("top", dist.LogNormal(2, 1))
+    half = sample("half", dist.LogNormal(1, 1))
+    y = 8 * dose / (3 + dose) + 0.02 * noise(43, 25)
+    sample("y", dist.Normal(top * dose / (half + dose), 0.02), obs=y)
+
+
+def clinics():
+    visits = np.array([20, 35, 12, 50, 28, 16, 40, 22, 31, 18, 25, 45])
+    cases = np.random.default_rng(44).binomial(visits, 0.2)
+    base = sample("base", dist.Normal(0, 2))
+    spread = sample("spread", dist.HalfNormal(1))
+    with numpyro.plate("clinic", 12):
+        effect = sample("effect", dist.Normal(0, spread))
+        sample("cases", dist.Binomial(visits, logits=base + effect), obs=cases)
+
+
+def decay():
+    seconds = np.linspace(-4000, 4000, 30)
+    found = np.random.default_rng(45).poisson(20 * np.exp(-1e-4 * seconds))
+    rate = sample("rate", dist.Normal(0, 2e-4))
+    level = sample("level", dist.Normal(3, 3))
+    background = sample("background", dist.LogNormal(-2, 1))
+    sample("y", dist.Poisson(jnp.exp(level - rate * seconds) + background), obs=found)
+
+
+def separated():
+    x = np.array([-3, -2.2, -1.4, -1, 1.1, 1.5, 2, 2.8])
+    slope = sample("slope", dist.Normal(0, 30))
+    sample("noise", dist.HalfNormal(1))
+    sample("y", dist.Bernoulli(logits=slope * x), obs=(x > 0).astype(int))
+
+
+def smooth_curve():
+    steps = sample("steps", dist.Normal(0, 1).expand([30]))
+    sample("y", dist.Normal(0.3 * jnp.cumsum(steps), 2), obs=np.sin(np.arange(30) / 5))
+
+
+def phase(one_turn=False):
+    angle = sample("angle", dist.Uniform(-0.5, 0.5) if one_turn else dist.Normal(0, 10))
+    sample("gain", dist.LogNormal(0, 0.3))
+    sample("y", dist.Normal(jnp.cos(2 * np.pi * angle), 0.05), obs=1 + 0.05 * noise(46, 4))
+
+
+def wrong_rule(factor=0.6):
+    @jax.custom_jvp
+    def squash(x):
+        return jnp.tanh(x)
+
+    squash.defjvps(lambda tangent, value, x: factor * (1 - value**2) * tangent)
+    offset = sample("offset", dist.Normal(0, 0.1))
+    weights = sample("weights", dist.Normal(0, 1).expand([3]))
+    sample("y", dist.Normal(offset + squash(weights), 0.5), obs=np.array([0.2, -0.3, 0.1]))
+
+
+# Written after the thresholds were fixed.
+HELD_OUT = {
+    "collapsed component": Case(
+        collapsing_component,
+        "stuck-chain",
+        starts={"spread": np.array([2.2, -3.0, 2.2, 2.2]), "centre": np.array([1.0, 0, 1, 1])},
+    ),
+    "northing": Case(northing, "precision", ("metres",), MEDIAN, in_float64, from_trace=True),
+    "saturation": Case(saturation, "correlation", ("top", "half")),
+    "clinics": Case(clinics, "funnel", ("effect",), cure=non_centred),
+    "decay": Case(decay, "scale", ("rate",), MEDIAN),
+    "separated": Case(separated, "divergences", ("slope",)),
+    "smooth curve": Case(smooth_curve, "max-depth", (), {"max_tree_depth": 3}),
+    "phase": Case(phase, "poor-mixing", ("angle",), cure=rewritten(one_turn=True)),
+    "wrong rule": Case(wrong_rule, "bias", ("weights",), cure=rewritten(factor=1), from_trace=True),
+}
