@@ -64,8 +64,7 @@ def replay(
             holds = f"chain {chain} has {{}} draw{{}} after warmup"
             draw = _index("draw", draw, len(stats["lp"]), holds)
             iteration = schedule.iteration_of(draw)
-            before, after = (mcmc._state_before(chain, i) for i in (iteration, iteration + 1))
-            _confirm(_is_recorded(after, stats, draw), chain, iteration)
+            before, after = _around_draw(mcmc, recording, chain, draw)
         else:
             iteration, draw, before, after = _find_divergence(mcmc, recording, chain, divergence)
         replayer = _Replayer.of(mcmc)
@@ -140,36 +139,45 @@ def _find_divergence(
     holds = f"chain {chain} has {{}} divergence{{}} after warmup"
     index = _index("divergence", index, int(totals[-1]), holds)
 
-    # The trace only says between which two draws it lies, so we run that stretch again.
     draw = int(np.searchsorted(totals, index, side="right"))
+    last, stored = schedule.iteration_of(draw), draw < len(stats["lp"])
+    if stored and stats["diverging"][draw] and index == totals[draw] - 1:
+        return last, draw, *_around_draw(mcmc, recording, chain, draw)
+
+    # The trace only says between which two draws it lies, so we run that stretch again.
     first = schedule.iteration_of(draw - 1) + 1 if draw else schedule.warmup
-    stop = min(schedule.iteration_of(draw) + 1, tally.iteration)
-    found, after = [], mcmc._state_before(chain, first)
-    for iteration in range(first, stop):
+    seen, after = totals[draw] - counts[draw], mcmc._state_before(chain, first)
+    for iteration in range(first, min(last, tally.iteration)):
         before, after = after, mcmc._state_before(chain, iteration + 1)
-        if after.diverging:
-            kept = iteration == schedule.iteration_of(draw)
-            found.append((iteration, draw if kept else None, before, after))
-    same = draw == len(stats["lp"]) or _is_recorded(after, stats, draw)
-    _confirm(same and len(found) == counts[draw], chain, stop - 1)
-    return found[index - totals[draw]]
+        seen += bool(after.diverging)
+        if seen > index:
+            if stored:
+                # Only a stored draw can show that we are still on the run's track.
+                _around_draw(mcmc, recording, chain, draw)
+            return iteration, None, before, after
+    raise _off_track(chain, last)
 
 
-def _is_recorded(state: Any, stats: dict[str, np.ndarray], draw: int) -> bool:
+def _around_draw(mcmc: MCMC, recording: Recording, chain: int, draw: int) -> tuple[Any, Any]:
+    """The states before and after the transition that made a draw, checked against the record."""
+    iteration = recording.schedule.iteration_of(draw)
+    before, after = (mcmc._state_before(chain, i) for i in (iteration, iteration + 1))
+    stats = recording.tables["sampling"].rows(chain)["stats"]
     recorded = np.array([stats["lp"][draw], stats["energy"][draw]])
-    again = np.array([-np.asarray(state.potential_energy), state.energy])
+    again = np.array([-np.asarray(after.potential_energy), after.energy])
     rounding = 4 * np.finfo(recorded.dtype).eps
     close = np.allclose(again, recorded, rtol=rounding, atol=_LP_TOLERANCE, equal_nan=True)
-    return bool(close and int(state.num_steps) == stats["n_steps"][draw])
+    if not close or int(after.num_steps) != stats["n_steps"][draw]:
+        raise _off_track(chain, iteration)
+    return before, after
 
 
-def _confirm(same: bool, chain: int, iteration: int) -> None:
-    if not same:
-        raise ValueError(
-            f"Running chain {chain} again up to iteration {iteration} does not give what the run "
-            "recorded. Either the model or its data have changed, or this machine or JAX version "
-            "rounds differently. Replay where the run was made, or sample again."
-        )
+def _off_track(chain: int, iteration: int) -> ValueError:
+    return ValueError(
+        f"Running chain {chain} again up to iteration {iteration} does not give what the run "
+        "recorded. Either the model or its data have changed, or this machine or JAX version "
+        "rounds differently. Replay where the run was made, or sample again."
+    )
 
 
 class _Replayer:
@@ -185,9 +193,9 @@ class _Replayer:
     @classmethod
     def of(cls, mcmc: MCMC) -> "_Replayer":
         # Kept on the MCMC, so that both are freed together.
-        kept = vars(mcmc).get("_replayer")
+        kept = mcmc.__dict__.get("_replayer")
         if kept is None or kept._request is not mcmc._request:
-            kept = vars(mcmc)["_replayer"] = cls(mcmc)
+            kept = mcmc.__dict__["_replayer"] = cls(mcmc)
         return kept
 
     def __reduce__(self) -> tuple[Any, ...]:

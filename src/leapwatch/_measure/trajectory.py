@@ -75,8 +75,10 @@ class Integrator:
 
         The length is taken from the run, since rounding could tip a U-turn test the other way.
         """
-        # Off their own devices, all chains share one compiled step.
-        before, after = (rebuild(state, host_leaves(state)) for state in (before, after))
+        # Off their own devices, all chains share one compiled step. Warmup's sums can stay behind.
+        unused = dict.fromkeys(("ss_state", "mm_state", "mass_matrix_sqrt_inv", "rng_key"))
+        before = before._replace(adapt_state=before.adapt_state._replace(**unused))
+        before = rebuild(before, host_leaves(before))
         count, size = int(after.num_steps), np.asarray(before.adapt_state.step_size)
         if not self._doubles and before.trajectory_length is not None:
             size = np.asarray(before.trajectory_length) / size.dtype.type(max(count, 1))

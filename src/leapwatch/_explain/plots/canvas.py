@@ -18,7 +18,8 @@ from leapwatch._explain.plots.phases import divergent
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Red is kept for divergences.
 _CHAIN_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#555555")
 MAIN = _CHAIN_COLOURS[0]
-DIVERGENCE: dict[str, Any] = {"color": "#d7191c", "marker": "x", "linestyle": "none", "zorder": 4}
+RED = "#d7191c"
+DIVERGENCE: dict[str, Any] = {"color": RED, "marker": "x", "linestyle": "none", "zorder": 4}
 _COLUMNS = 4
 
 

@@ -1,5 +1,7 @@
 """Each parameter's gradient against its position."""
 
+from typing import Any
+
 import numpy as np
 import xarray as xr
 from matplotlib.colors import to_rgba_array
@@ -10,7 +12,8 @@ from leapwatch._explain.plots import canvas
 from leapwatch._explain.plots.phases import divergent
 from leapwatch._explain.plots.selection import Panel
 
-_NORMAL = {"color": "black", "linestyle": "--", "linewidth": 1}
+_DOTS: dict[str, Any] = {"s": 7, "linewidths": 0, "alpha": 0.5, "rasterized": True}
+_NORMAL: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1}
 
 
 def draw_gradients(
@@ -26,11 +29,11 @@ def draw_gradients(
     chains, draws = diverged.shape
     colours = to_rgba_array([canvas.chain_colour(i, chains) for i in range(chains)])
     # Draw by draw, so that the last chain does not hide the others.
-    dots = {"c": np.tile(colours, (draws, 1)), "s": 7, "linewidths": 0, "rasterized": True}
+    colours = np.tile(colours, (draws, 1))
     for i, panel in enumerate(panels):
         axes = figure.add_subplot(rows, columns, i + 1)
         x, gradient = panel.of(positions), panel.of(gradients)
-        axes.scatter(x.T, gradient.T, alpha=0.5, **dots)
+        axes.scatter(x.T, gradient.T, c=colours, **_DOTS)
         axes.plot(x[diverged], gradient[diverged], markersize=5, **canvas.DIVERGENCE)
         finite = x[np.isfinite(x)].astype(float)
         if finite.size and (variance := finite.var()) > 0:

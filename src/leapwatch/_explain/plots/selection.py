@@ -22,10 +22,10 @@ class Panel(NamedTuple):
 
     title: str
     variable: str
-    index: dict[Any, int]
+    where: dict[Any, int]
 
     def of(self, group: xr.Dataset) -> np.ndarray:
-        return group[self.variable].isel(self.index).values
+        return group[self.variable].isel(self.where).values
 
 
 def select_variables(group: xr.Dataset, var_names: Names) -> xr.Dataset:

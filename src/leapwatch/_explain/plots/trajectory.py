@@ -17,7 +17,7 @@ from leapwatch._measure.trajectory import MAX_ENERGY_ERROR
 _MARKS: dict[str, dict[str, Any]] = {
     "start": {"marker": "o", "markersize": 10, "color": "black", "fillstyle": "none"},
     "chosen": {"marker": "*", "markersize": 11, "color": "#e69f00", "zorder": 3},
-    "divergence": {**canvas.DIVERGENCE, "markersize": 8, "markeredgewidth": 2},
+    "divergence": {"marker": "x", "markersize": 8, "color": canvas.RED, "markeredgewidth": 2},
 }
 _CAUSES = {
     "energy-error": "the energy error is too large",
@@ -60,7 +60,7 @@ def draw_trajectory(
             axes.set_xlabel("leapfrog step")
 
     figure.suptitle(_title(attrs, note))
-    keys = [Line2D([], [], label=name, **_MARKS[name] | {"linestyle": "none"}) for name in marks]
+    keys = [Line2D([], [], label=name, linestyle="none", **_MARKS[name]) for name in marks]
     return canvas.finish(figure, keys + energy.get_legend_handles_labels()[0])
 
 
@@ -76,7 +76,7 @@ def _draw_path(axes: Axes, steps: np.ndarray, values: np.ndarray, marks: dict[st
             axes.plot([step] * len(value), value, **_MARKS[name])
         else:
             axes.axvline(step, color=_MARKS[name]["color"], linewidth=1)
-            top = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+            top: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False}
             axes.plot(step, 1, **_MARKS[name], **top)
 
 
