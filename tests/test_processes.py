@@ -20,10 +20,11 @@ PATIENCE = 300
 
 
 @contextlib.contextmanager
-def script(name, *args):
+def script(name, *args, **env):
     command = [sys.executable, TESTS / "scripts" / name, *map(str, args)]
+    env = {**os.environ, "PYTHONPATH": TESTS, **env}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env={**os.environ, "PYTHONPATH": TESTS}, **pipes) as process:
+    with subprocess.Popen(command, env=env, **pipes) as process:
         try:
             yield process
         finally:
@@ -69,7 +70,7 @@ def test_after_a_real_sigkill_in_warmup_and_in_sampling_the_draws_are_the_same(t
 
 
 def test_chains_and_data_spread_over_four_devices():
-    with script("four_devices.py") as process:
+    with script("four_devices.py", JAX_NUM_CPU_DEVICES="4") as process:
         assert output_of(process) == ("", "")
 
 
@@ -77,9 +78,11 @@ def test_two_processes_agree_on_chunks_and_on_stopping_and_only_the_first_prints
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
+    # With a warm compilation cache, JAX's CPU collectives hang while NumPyro initialises.
+    env = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
     with (
-        script("one_of_two.py", address, 0, tmp_path) as first,
-        script("one_of_two.py", address, 1, tmp_path) as second,
+        script("one_of_two.py", address, 0, tmp_path, **env) as first,
+        script("one_of_two.py", address, 1, tmp_path, **env) as second,
     ):
         outputs = [output_of(process) for process in (first, second)]
     zero, one = (json.loads(out.splitlines()[-1]) for out, _ in outputs)

@@ -2,14 +2,12 @@
 
 import jax
 import numpy as np
-import numpyro
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from models import KEY, assert_identical, normal
 from numpyro import infer
 
 import leapwatch as lw
 
-numpyro.set_host_device_count(4)
 SIZES = {"num_warmup": 30, "num_samples": 20, "progress_bar": False}
 
 

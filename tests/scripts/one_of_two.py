@@ -5,8 +5,9 @@ import sys
 
 import jax
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from models import KEY, normal
 from numpyro.infer import HMC
 
 import leapwatch as lw
@@ -19,17 +20,21 @@ y = jax.make_array_from_process_local_data(sharding, half)
 chunks, stops = [], [lw.StopSampling("enough")] if rank == 1 else []
 
 
+def model(y):
+    numpyro.sample("y", dist.Normal(numpyro.sample("loc", dist.Normal(0, 3))), obs=y)
+
+
 def watch(progress):
     chunks.append(progress.iteration)
     if stops and progress.phase == "sampling":
         raise stops.pop()
 
 
-kernel = HMC(normal, num_steps=3, trajectory_length=None)
+kernel = HMC(model, num_steps=3, trajectory_length=None)
 sizes = {"num_warmup": 40, "num_samples": 60, "progress_rate": 25}
 mcmc = lw.MCMC(kernel, callbacks=watch, checkpoint=folder, **sizes)
 runs = []
 for _ in range(2):
-    mcmc.run(KEY, y)
+    mcmc.run(jax.random.key(0), y)
     runs.append({"reason": mcmc.stop_reason, "loc": mcmc.get_samples()["loc"].tolist()})
 print(json.dumps({"chunks": chunks, "runs": runs}))

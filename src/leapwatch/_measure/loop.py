@@ -13,6 +13,7 @@ from leapwatch._estimate import clock
 from leapwatch._estimate.progress import Groups
 from leapwatch._estimate.timing import Unit
 from leapwatch._measure.packing import Packing
+from leapwatch._measure.placement import put
 
 _BUFFER_BYTES = 8_000_000
 _MAX_ROWS = 32_768
@@ -109,12 +110,12 @@ class Loop:
 
         def convert(leaf: Any, wanted: jax.ShapeDtypeStruct) -> jax.Array:
             same = jax.typeof(leaf).dtype == wanted.dtype
-            return jax.device_put(leaf if same else np.asarray(leaf, wanted.dtype), self.sharding)
+            return put(leaf if same else np.asarray(leaf, wanted.dtype), self.sharding)
 
         return jax.tree.map(convert, state, self.state_types)
 
     def admit_data(self, data: Any) -> Any:
-        return jax.tree.map(lambda x: jax.device_put(x, self._data_sharding(x)), data)
+        return jax.tree.map(lambda x: put(x, self._data_sharding(x)), data)
 
     def take_buffers(self) -> Any:
         if self._spare:

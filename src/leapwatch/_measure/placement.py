@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from leapwatch._measure.trees import is_key
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -54,6 +56,18 @@ def _home(inputs: Any) -> Sharding:
     if isinstance(widest, NamedSharding):
         return NamedSharding(widest.mesh, PartitionSpec())
     return widest
+
+
+def put(leaf: Any, sharding: Sharding) -> jax.Array:
+    """``jax.device_put``, also from a copy that each process has to a sharding that spans them."""
+    is_global = isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
+    if sharding.is_fully_addressable or is_global:
+        return jax.device_put(leaf, sharding)
+    if is_key(leaf):
+        integers = put(jax.random.key_data(leaf), sharding)
+        return jax.random.wrap_key_data(integers, impl=jax.random.key_impl(leaf))
+    host = np.asarray(leaf, jax.typeof(leaf).dtype)
+    return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
 
 
 def agree(iteration: int, budget: int, stop: bool) -> tuple[int, int | None]:

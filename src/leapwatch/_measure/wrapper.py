@@ -40,7 +40,6 @@ class Wrapper:
     """A callable that behaves as the one it wraps, and has a ``timing``."""
 
     __wrapped__: Callable[..., Any]
-    _leapwatch_wrapper = True
 
     def __init__(self, fn: Callable[..., Any], on_round: Callable[[Timing], None] | None) -> None:
         if not callable(fn):
