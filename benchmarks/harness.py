@@ -1,7 +1,17 @@
-"""What the benchmarks share: interleaved pairs, and rows checked against their targets."""
+"""What the benchmarks share: interleaved pairs, rows checked against targets, and a terminal."""
 
+import contextlib
+import json
+import os
+import pty
 import statistics
+import sys
+import termios
+import threading
 import time
+from pathlib import Path
+
+DATABASE = Path(__file__).resolve().parents[2] / "shared" / "posteriordb"
 
 
 def seconds(work):
@@ -38,3 +48,54 @@ class Table:
             target = f"≥ {low}" if high is None else f"≤ {high}" if low is None else f"{low}–{high}"
             target, verdict = (low if low == high else target), "met" if met else "**missed**"
         print(f"| {figure} | {value:.3g} | {target} | {verdict} |", flush=True)
+
+
+@contextlib.contextmanager
+def pseudo_terminal():
+    """A stream that is a terminal, and a list of what appears on it and when."""
+    master, slave = pty.openpty()
+    termios.tcsetwinsize(slave, (24, 160))
+    shown = []
+
+    def watch():
+        # Reading fails once the other end is closed.
+        with contextlib.suppress(OSError):
+            while data := os.read(master, 65536):
+                shown.append((time.time(), data.decode(errors="replace")))
+        os.close(master)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    with open(slave, "w", encoding="utf-8") as stream:
+        yield stream, shown
+    watcher.join(timeout=1)
+
+
+@contextlib.contextmanager
+def unseen_terminal():
+    """Make bars draw as on a terminal, at full cost, but out of sight."""
+    # NumPyro hides its bar when this is set.
+    os.environ.pop("CI", None)
+    with pseudo_terminal() as (stream, _), contextlib.redirect_stderr(stream):
+        yield
+
+
+def serve_peer(prepare, posterior, clock):
+    """Do the task that peers.py gave this process, with ``prepare(...)()`` as the sampler."""
+    task = json.loads(sys.argv[3])
+    if "extras" not in task:
+        began = time.time()
+        found = prepare(posterior, task["chains"], 1000, task["progress"], None)() or {}
+        print(json.dumps({"began": began, "total": time.time() - began, **found}))
+        return
+
+    def timer(progress, gradients):
+        run = prepare(posterior, 1, 10_000, progress, gradients)
+        run()
+        return lambda: clock(run)
+
+    plain = timer(False, False)
+    found = {"gradients": paired_ratio(timer(False, True), plain, 3)}
+    if task["progress"]:
+        found["progress"] = paired_ratio(timer(True, False), plain, 3)
+    print(json.dumps(found))

@@ -1,25 +1,21 @@
 """Seven posteriors of posteriordb as NumPyro models, with their data and reference moments.
 
-The data is read from ``../shared/posteriordb``, beside the repository. Run this file to sample
-each posterior once and see how far its means are from the reference.
+The data is read from ``../shared/posteriordb``, beside the repository.
 """
 
 import json
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from harness import DATABASE
 from jax.experimental.ode import odeint
 from numpyro.distributions import constraints
-from numpyro.infer import MCMC, NUTS, init_to_median
-
-DATABASE = Path(__file__).resolve().parents[2] / "shared" / "posteriordb"
+from numpyro.infer import init_to_median
 
 
 def eight_schools(sigma, y):
@@ -143,12 +139,3 @@ def load(name):
     # The default start draws rates from 0.14 to 7.4, far from the two priors near 0.05.
     kernel_kwargs = {"init_strategy": init_to_median} if name == "lotka_volterra" else {}
     return Posterior(model, args, reference, kernel_kwargs)
-
-
-if __name__ == "__main__":
-    for name in sys.argv[1:] or NAMES:
-        posterior = load(name)
-        kernel = NUTS(posterior.model, **posterior.kernel_kwargs)
-        mcmc = MCMC(kernel, num_warmup=200, num_samples=200, progress_bar=False)
-        mcmc.run(jax.random.key(0), *posterior.args)
-        print(f"{name}: {posterior.worst_error(mcmc.get_samples()):.2f} sd", flush=True)

@@ -1,0 +1,173 @@
+"""Is the reported figure true, and what does watching cost?
+
+Run it with no argument for every figure, or with the names of some sections.
+"""
+
+import statistics
+import sys
+import time
+
+import jax
+from harness import Table, paired_ratio, seconds, unseen_terminal
+from memory import in_fresh_process
+from numpyro import infer
+from posteriors import eight_schools
+from workloads import (
+    KEY,
+    SCHOOLS,
+    BareLoop,
+    logistic,
+    logistic_data,
+    recursion,
+    recursion_data,
+)
+
+import leapwatch as lw
+
+RUN_SECONDS = 2.2
+PAIRS = 5
+MODELS = {
+    "1 µs": lambda: (eight_schools, SCHOOLS),
+    "50 µs": lambda: (logistic, logistic_data(5000)),
+    "2 ms": lambda: (recursion, recursion_data(85_000)),
+}
+
+
+def warmed_up(model, args):
+    mcmc = lw.MCMC(infer.NUTS(model), num_warmup=150, num_samples=1)
+    mcmc.warmup(KEY, *args)
+    return mcmc, sized_for_comparison(mcmc, args)
+
+
+def sized_for_comparison(mcmc, args):
+    """Size a warmed-up MCMC to sample for RUN_SECONDS, and return the bare loop of the same."""
+    # `run` puts its key in the state, so the bare loop does the very same iterations.
+    state = mcmc.post_warmup_state._replace(rng_key=KEY)
+    loop = BareLoop(mcmc.sampler, args)
+    mcmc.num_samples = loop.iterations_for(state, RUN_SECONDS)
+    return lambda: loop(state, mcmc.num_samples)
+
+
+def sampling_time(mcmc, args):
+    """A run's wall time, the bar and all bookkeeping included, but not its set-up."""
+    wall = seconds(lambda: mcmc.run(KEY, *args))
+    return wall - mcmc.timing.init_seconds - mcmc.timing.compile_seconds
+
+
+def against_bare_loop(mcmc, args, bare, pairs=PAIRS):
+    """The medians of: the true cost, reported ÷ true, and our time ÷ the bare loop's."""
+    rows = []
+    for pair in range(pairs):
+        work = [lambda: sampling_time(mcmc, args), bare]
+        results = [each() for each in work[:: (-1) ** pair]][:: (-1) ** pair]
+        ours, (taken, gradients) = results
+        truth = taken / gradients
+        rows.append((truth, mcmc.timing.gradient.seconds / truth, ours / taken))
+    return map(statistics.median, zip(*rows, strict=True))
+
+
+def driver(table):
+    for make in MODELS.values():
+        model, args = make()
+        mcmc, bare = warmed_up(model, args)
+        truth, reported, time_ratio = against_bare_loop(mcmc, args, bare)
+        cost = f"{lw.Estimate(truth, 0, 0, True)} gradient"
+        table.row(f"reported ÷ bare loop's seconds per gradient, {cost}", reported, 0.9, 1.1)
+        table.row(f"sampling with bar and gradients ÷ bare loop, {cost}", time_ratio, high=1.05)
+
+
+def numpyros_bar(table):
+    sizes = {"num_warmup": 1000, "num_samples": 20_000}
+    ours, theirs = (cls(infer.NUTS(eight_schools), **sizes) for cls in (lw.MCMC, infer.MCMC))
+
+    def with_their_bar():
+        # With a bar NumPyro keeps its compiled step, so after a first run none is compiled.
+        return seconds(lambda: (theirs.run(KEY, *SCHOOLS), theirs.get_samples()["mu"].item(0)))
+
+    def with_ours():
+        return seconds(lambda: ours.run(KEY, *SCHOOLS)) - ours.timing.compile_seconds
+
+    with_their_bar(), with_ours()
+    ratio = paired_ratio(with_their_bar, with_ours, 3)
+    table.row("NumPyro's bar ÷ ours, eight schools, 1000 + 20,000 iterations", ratio, low=4)
+
+
+def compilations(table):
+    loops = []
+
+    def listen(event, duration_secs, fun_name="", **_):
+        if event.endswith("backend_compile_duration") and "sampling_loop" in fun_name:
+            loops.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    mcmc = lw.MCMC(infer.NUTS(eight_schools), num_warmup=100, num_samples=100, num_chains=4)
+    for seed, figure in enumerate(("four chains", "a second run with a new key")):
+        loops.clear()
+        mcmc.run(jax.random.key(seed), *SCHOOLS)
+        table.row(
+            f"compilations of the loop, as JAX counts them: {figure}", len(loops), *[1 - seed] * 2
+        )
+
+
+def plain_run(model, args, state, iterations):
+    """A function that runs NumPyro's MCMC from a state, and gives its seconds and gradients."""
+    kernel = infer.NUTS(model)
+
+    def run(state):
+        mcmc = infer.MCMC(kernel, num_warmup=150, num_samples=iterations, progress_bar=False)
+        mcmc.post_warmup_state = state
+        mcmc.run(KEY, *args, extra_fields=("num_steps",))
+        return mcmc.get_extra_fields()["num_steps"].sum()
+
+    kernel.init(KEY, 150, model_args=args)
+    # Without a bar NumPyro compiles at each run; one jit around it keeps that out of the timing.
+    compiled = jax.jit(run).lower(state).compile()
+
+    def timed():
+        start = time.perf_counter()
+        gradients = int(compiled(state))
+        return time.perf_counter() - start, gradients
+
+    return timed
+
+
+def wrapper(table):
+    targets = {"2 ms": (0.9, 1.1, 1.05), "50 µs": (0.75, 1.35, 1.35), "1 µs": (None, None, None)}
+    for name, (low, high, slowdown) in targets.items():
+        model, args = MODELS[name]()
+        mcmc, _ = warmed_up(model, args)
+        # A callback at each gradient makes the cheapest model many times slower.
+        iterations = mcmc.num_samples if slowdown else mcmc.num_samples // 10
+        wrapped = lw.timed(model)
+        with_wrapper, without = (
+            plain_run(each, args, mcmc.post_warmup_state, iterations) for each in (wrapped, model)
+        )
+        rows = []
+        for pair in range(PAIRS):
+            results = [each() for each in (with_wrapper, without)[:: (-1) ** pair]]
+            slowed, truth = (taken / count for taken, count in results[:: (-1) ** pair])
+            rows.append((truth, wrapped.timing.gradient.seconds / truth, slowed / truth))
+        truth, reported, time_ratio = map(statistics.median, zip(*rows, strict=True))
+        label = f"wrapper in plain MCMC, {lw.Estimate(truth, 0, 0, True)} gradient"
+        table.row(f"{label}: reported ÷ true", reported, low, high)
+        table.row(f"{label}: run time ÷ unwrapped", time_ratio, high=slowdown)
+        must = None if (low or 0.75) <= reported <= (high or 1.35) else 1
+        is_bound = wrapped.timing.gradient.is_upper_bound
+        table.row(f"{label}: marked as a bound (1 is yes)", is_bound, must, must)
+
+
+def memory(table):
+    found = in_fresh_process("run_and_export", draws=1000, dimensions=10_000, chains=4)
+    figure = "peak memory of a run and its export ÷ the trace's bytes, 4 × 1000 × 10,000"
+    table.row(figure, found["added"] / found["trace"], high=1.5)
+
+
+SECTIONS = (driver, numpyros_bar, compilations, wrapper, memory)
+
+if __name__ == "__main__":
+    table = Table()
+    with unseen_terminal():
+        for section in SECTIONS:
+            if section.__name__ in sys.argv[1:] or not sys.argv[1:]:
+                section(table)
+    sys.exit(table.missed)
