@@ -187,7 +187,7 @@ def no_events():
 
 
 def negative_variance(positive=False):
-    prior = dist.TruncatedNormal(0.3, 1, low=0) if positive else dist.Normal(0.3, 1)
+    prior = dist.TruncatedNormal(1.5, 1, low=0) if positive else dist.Normal(1.5, 1)
     variance = sample("variance", prior)
     sample("y", dist.Normal(0, 1 + jnp.sqrt(variance)), obs=noise(14, 10))
 
@@ -358,12 +358,10 @@ HEALTHY = {
 }
 
 
-def collapsing_component():
-    y = np.append(np.zeros(3), 1 + noise(40, 30))
-    spread = sample("spread", dist.LogUniform(1e-9, 10))
-    centre = sample("centre", dist.Normal(0, 3))
-    either = jnp.logaddexp(dist.Normal(centre, spread).log_prob(y), dist.Normal(0, 3).log_prob(y))
-    numpyro.factor("y", either)
+def point_mass():
+    effects = sample("effects", dist.Normal(0, 1).expand([3]))
+    numpyro.factor("sparse", 20.0 * jnp.sum(effects == 0))
+    sample("y", dist.Normal(effects, 1), obs=1 + noise(40, 4, 3))
 
 
 def northing():
@@ -431,10 +429,8 @@ def wrong_rule(factor=0.6):
 
 # Written after the thresholds were fixed.
 HELD_OUT = {
-    "collapsed component": Case(
-        collapsing_component,
-        "stuck-chain",
-        starts={"spread": np.array([2.2, -3.0, 2.2, 2.2]), "centre": np.array([1.0, 0, 1, 1])},
+    "point mass": Case(
+        point_mass, "stuck-chain", starts={"effects": np.outer([1.0, 0, 1, 0], [1, 1, 1])}
     ),
     "northing": Case(northing, "precision", ("metres",), MEDIAN, in_float64, from_trace=True),
     "saturation": Case(saturation, "correlation", ("top", "half")),

@@ -37,8 +37,9 @@ def identities(run: Run, least_miss: float = 0.0) -> Identities:
     for part in batches(run.g):
         g = run.g[..., part].astype(float)
         product = (run.x[..., part] - run.of_x.mean[part]) * g + 1
-        for row, (term, unit) in enumerate([(g, g.std((0, 1))), (product, 1)]):
+        for row, term in enumerate([g, product]):
             miss[row, part], sd = term.mean((0, 1)), term.std((0, 1))
+            unit = sd if term is g else 1.0
             large = np.flatnonzero((np.abs(miss[row, part]) >= least_miss * unit) & (sd > 0))
             if len(large):
                 found = effective_size(term[..., large] / sd[large])

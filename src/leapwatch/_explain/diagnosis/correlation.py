@@ -93,7 +93,7 @@ def correlation(run: Run, cost_per_draw: float | None) -> Finding | None:
 
 def _advice(ridge: _Ridge, sites: list[str], saving: str) -> tuple[str, dict[str, Any]]:
     run, blocks = ridge.run, ridge.blocks(sites)
-    if not mass_matrix.can_estimate(run, blocks[0]):
+    if not mass_matrix.can_estimate(run, run.flat_order or blocks[0]):
         return (
             f"That is too many parameters for a dense mass matrix from these draws. For {saving}, "
             "remove the redundancy: centre or QR-decompose predictors, or make effects sum to zero."
@@ -102,7 +102,7 @@ def _advice(ridge: _Ridge, sites: list[str], saving: str) -> tuple[str, dict[str
     setting = f"dense_mass={fix['dense_mass']}"
     if len(setting) > _LONGEST_SETTING:
         setting = "a dense mass matrix for them"
-    size = len(run.layout.columns(run.gradient_sites if run.flat_order else blocks[0]))
+    size = len(run.layout.columns(run.flat_order or blocks[0]))
     if mass_matrix.last_window(run) < _WINDOW_PER_COLUMN * size:
         obstacle = "Warmup is short for learning that matrix"
     elif ridge.cost(sites, mass_matrix.regulariser(run)) > _NEARLY_AS_GOOD * ridge.cost(sites):

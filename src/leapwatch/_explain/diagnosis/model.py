@@ -42,7 +42,7 @@ class Model:
         batched = np.ndim(state.potential_energy) > 0
         ends = {site: np.asarray(z) for site, z in named_leaves(state.z).items()}
         self._ends = ends if batched else {site: z[None] for site, z in ends.items()}
-        self._structure = jax.tree.structure(state.z)
+        self._structure: Any = jax.tree.structure(state.z)
         self.is_double = np.asarray(state.potential_energy).dtype == np.float64
         by_name = isinstance(state.z, dict) and state.z.keys() == ends.keys()
         self.flat_order = None if by_name else tuple(ends)
@@ -100,7 +100,7 @@ class Model:
             return [], []
         counts = zip(run.chains, run.divergences.sum(1), strict=True)
         every = [(chain, i) for chain, count in counts for i in range(count)]
-        failures = []
+        failures: list[Failure] = []
         for chain, i in spaced(every, _MOST_REPLAYS):
             try:
                 with warnings.catch_warnings():

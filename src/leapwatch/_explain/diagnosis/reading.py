@@ -39,7 +39,9 @@ def read_run(groups: Mapping[str, xr.Dataset]) -> Run:
         )
     masses = arrays("inverse_mass_matrix", "chain")
     paired = {
-        s: positions[s] for s, g in gradients.items() if np.shape(positions.get(s)) == g.shape
+        s: positions[s]
+        for s, g in gradients.items()
+        if s in positions and positions[s].shape == g.shape
     }
     # Where HMC moves every latent site, any other site is a deterministic one.
     all_known = masses and attrs.get("sampler") in ("NUTS", "HMC", "BarkerMH")
