@@ -13,7 +13,9 @@ from models import KEY, assert_identical, bowl, normal
 from numpyro import infer
 
 import leapwatch as lw
+from leapwatch._measure import driver
 from leapwatch._measure.loop import Loop
+from leapwatch._measure.placement import Placement
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +91,25 @@ def test_only_the_compiled_loop_counts_as_gradient_time(make, fake_clock, monkey
     assert mcmc.timing.iteration.seconds == pytest.approx(4e-3)
     assert mcmc.timing.gradient.settled
     assert mcmc.timing.sampling_seconds == pytest.approx(60 * 4e-3)
+
+
+def test_running_a_chunk_ahead_changes_no_draw_and_no_saved_state(make, monkeypatch):
+    monkeypatch.setattr(driver, "CHUNK_SECONDS", 0.0)
+    monkeypatch.setattr(Placement, "leaves_a_core_free", True)
+    note, seen = driver.Driver._notify, []
+
+    def look(self, *args):
+        (state,), (tally,) = self._recording.states, self._recording.tallies
+        seen.append((len(self._running), int(state.i) == tally.iteration))
+        note(self, *args)
+
+    expected = make(lambda progress: None)
+    expected.run(KEY)
+    monkeypatch.setattr(driver.Driver, "_notify", look)
+    mcmc = make()
+    mcmc.run(KEY)
+    assert_identical(mcmc.get_samples(), expected.get_samples())
+    assert set(seen[:-1]) == {(1, True)}
 
 
 def test_a_stop_keeps_the_draws_and_everything_still_works(make, whole, capsys):

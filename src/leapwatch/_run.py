@@ -109,6 +109,7 @@ def conduct(
             waiting=bar.waiting if bar else lambda chain, seconds: None,
             save=save,
             began=began,
+            passive=not options.callbacks and not job.placement.spans_processes,
         )
         try:
             driver.run(hooks)

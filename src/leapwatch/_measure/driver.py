@@ -13,7 +13,7 @@ from leapwatch._measure.launch import Job
 from leapwatch._measure.loop import Chunk, Plan
 from leapwatch._measure.placement import agree
 from leapwatch._measure.recording import Recording
-from leapwatch._measure.team import Team
+from leapwatch._measure.team import CHUNK_SECONDS, Team
 
 _HEARTBEAT_SECONDS = 0.25
 INTERRUPTED = "interrupted"
@@ -28,12 +28,14 @@ class Hooks:
         waiting: Called with a chain and the seconds for which its chunk has been running.
         save: Called between chunks, when the recording is consistent.
         began: The clock's reading when the run was called.
+        passive: Whether the callbacks are quick and never stop the run, as the bar is.
     """
 
     callbacks: Sequence[Callback]
     waiting: Callable[[int, float], None]
     save: Callable[[], None]
     began: float
+    passive: bool
 
 
 class Driver:
@@ -75,22 +77,30 @@ class Driver:
 
     def _turn(self, pool: ThreadPoolExecutor, hooks: Hooks) -> bool:
         began = clock.now()
-        while len(self._running) < self._job.placement.workers and (team := self._next_team()):
-            plan = team.plan()
-            self._running[pool.submit(team.work(plan))] = (team, plan, clock.now())
+        self._start_chunks(pool)
         if not self._running:
             return False
         done, _ = wait(self._running, _HEARTBEAT_SECONDS, FIRST_COMPLETED)
         woke = clock.now()
         self._recording.running_seconds += woke - began
 
-        news = []
+        finished = []
         for future in done:
             team, plan, _ = self._running.pop(future)
             if error := future.exception():
                 self._fail(error)
             else:
-                news += team.absorb(future.result(), plan, woke - hooks.began)
+                team.move_past(chunk := future.result())
+                finished.append((team, chunk, plan))
+        # With a core to spare, the next chunk runs while we store this one. Only a long chunk may:
+        # a short one would end while we hold the interpreter's lock, and be timed too long.
+        long = all(chunk.seconds > CHUNK_SECONDS / 4 for _, chunk, _ in finished)
+        if hooks.passive and long and self._job.placement.leaves_a_core_free:
+            self._start_chunks(pool)
+        elapsed = woke - hooks.began
+        news = [
+            each for team, chunk, plan in finished for each in team.absorb(chunk, plan, elapsed)
+        ]
         hooks.save()
         self._recording.postprocess_seconds += clock.now() - woke
         for progress in news:
@@ -99,6 +109,11 @@ class Driver:
             if not future.done():
                 hooks.waiting(team.chains[0], clock.now() - started)
         return True
+
+    def _start_chunks(self, pool: ThreadPoolExecutor) -> None:
+        while len(self._running) < self._job.placement.workers and (team := self._next_team()):
+            plan = team.plan()
+            self._running[pool.submit(team.work(plan))] = (team, plan, clock.now())
 
     def _next_team(self) -> Team | None:
         busy = [team for team, _, _ in self._running.values()]

@@ -39,8 +39,9 @@ class History:
         done = max(i for i in known if i <= iterations)
         state, buffers = loop.admit(known[done]), loop.take_buffers()
         while done < iterations:
-            state, ran, _, buffers = loop.advance(state, data, buffers, Plan(iterations - done))
-            done += ran
+            chunk = loop.advance(state, data, buffers, Plan(iterations - done))
+            state, buffers, done = chunk.state, chunk.buffers, done + chunk.iterations
+        loop.return_buffers(buffers)
         # The next call is often for an iteration a little further on.
         self._latest = {iterations: state}
         return state

@@ -59,8 +59,11 @@ class Plan(NamedTuple):
 
 
 class Chunk(NamedTuple):
+    """``spent`` counts evaluations; for vectorized chains, those of each iteration's slowest."""
+
     state: Any
     iterations: int
+    spent: int
     seconds: float
     buffers: Any
 
@@ -73,6 +76,7 @@ class Loop:
         self.sharding = sharding
         self.state_types = jax.tree.map(lambda x: _type_on(x, sharding), state)
         self._data_types = jax.tree.map(lambda x: _type_on(x, self._data_sharding(x)), data)
+        self._given_types = self.state_types
         stats, draws = jax.eval_shape(self._record, self.state_types, self._data_types)
         self._stats, self._draws = Packing(stats), Packing(draws)
         self._capacity = [
@@ -82,7 +86,7 @@ class Loop:
         self._spare: list[Any] = []
 
     def __repr__(self) -> str:
-        return f"Loop({self.state_types}, {self._stats}, {self._draws}, {self._sampler.settings})"
+        return f"Loop({self._given_types}, {self._stats}, {self._draws}, {self._sampler.settings})"
 
     def trace(self) -> jax.stages.Traced:
         traced = self._trace()
@@ -99,7 +103,7 @@ class Loop:
         if witness is None:
             return None
         both = jax.jit(lambda *args: (witness(*args), self._record(*args)))
-        return both.trace(self.state_types, self._data_types)
+        return both.trace(self._given_types, self._data_types)
 
     def compile(self, lowered: jax.stages.Lowered) -> "Loop":
         self._executable = lowered.compile()
@@ -122,6 +126,9 @@ class Loop:
             return self._spare.pop()
         return jax.device_put(self._new_buffers(), self.sharding, may_alias=False)
 
+    def return_buffers(self, buffers: Any) -> None:
+        self._spare.append(buffers)
+
     def free_buffers(self) -> None:
         self._spare.clear()
 
@@ -131,18 +138,18 @@ class Loop:
         room = min(stats_rows, draw_rows * plan.thinning - plan.offset)
         control = np.array(plan._replace(iterations=min(plan.iterations, room)), np.int32)
         start = clock.now()
-        state, buffers, done = self._executable(state, data, buffers, control)
+        state, buffers, done, spent = self._executable(state, data, buffers, control)
         # JAX returns before the work is done; without this wait we would time the dispatch.
         done.block_until_ready()
         seconds = clock.now() - start
-        return Chunk(state, int(done), seconds, buffers)
+        return Chunk(state, int(done), int(spent), seconds, buffers)
 
     def collect(self, chunk: Chunk, plan: Plan) -> tuple[dict[str, np.ndarray], Groups]:
         """Copy out every iteration's statistics and the kept draws, and take the buffers back."""
         kept = max(plan.offset + chunk.iterations, 0) // plan.thinning
         stats = self._stats.read(chunk.buffers[0], chunk.iterations)
         draws = self._draws.read(chunk.buffers[1], kept)
-        self._spare.append(chunk.buffers)
+        self.return_buffers(chunk.buffers)
         return stats, draws
 
     def _data_sharding(self, leaf: Any) -> Sharding:
@@ -180,7 +187,7 @@ class Loop:
                 return after, buffers, done + 1, spent + jnp.max(stats["count"])
 
             zero = np.int32(0)
-            return jax.lax.while_loop(unfinished, iterate, (state, buffers, zero, zero))[:3]
+            return jax.lax.while_loop(unfinished, iterate, (state, buffers, zero, zero))
 
         loop = jax.jit(sampling_loop, donate_argnums=2, out_shardings=self.sharding)
         rest = (self._new_buffers(), np.zeros(len(Plan._fields), np.int32))

@@ -22,6 +22,10 @@ class Placement:
     def spans_processes(self) -> bool:
         return not self.shardings[0].is_fully_addressable
 
+    @property
+    def leaves_a_core_free(self) -> bool:
+        return self.workers < cores()
+
 
 def cores() -> int:
     """The cores that this process may use."""

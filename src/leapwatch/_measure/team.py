@@ -46,17 +46,15 @@ class Team:
                 compile_seconds=job.setup.compile_seconds,
             )
         self.history = History(job.states[index])
-        recording.states[index] = self._loop.admit(recording.states[index])
-        self.history.pin(self.iteration, recording.states[index])
+        # Where the next chunk starts. The recording is one chunk behind until `absorb`.
+        self._state = recording.states[index] = self._loop.admit(recording.states[index])
+        self.iteration = self._tallies[0].iteration
+        self.history.pin(self.iteration, self._state)
         self._rehearse()
 
     @property
     def _tallies(self) -> list[Tally]:
         return [self._recording.tallies[chain] for chain in self.chains]
-
-    @property
-    def iteration(self) -> int:
-        return self._recording.tallies[self.chains[0]].iteration
 
     @property
     def finished(self) -> bool:
@@ -76,20 +74,23 @@ class Team:
 
     def work(self, plan: Plan) -> Any:
         """A function that runs the chunk. It touches nothing shared, so any thread may call it."""
-        state, buffers = self._recording.states[self._index], self._loop.take_buffers()
+        state, buffers = self._state, self._loop.take_buffers()
         return lambda: self._loop.advance(state, self._data, buffers, plan)
 
+    def move_past(self, chunk: Chunk) -> None:
+        """Take a finished chunk's state, and size the next chunk."""
+        self._state, self.iteration = chunk.state, self.iteration + chunk.iterations
+        affordable = chunk.spent * self._target / max(chunk.seconds, 1e-9)
+        self.budget = int(max(min(affordable, _GROWTH * max(chunk.spent, 1), UNLIMITED), 1))
+
     def absorb(self, chunk: Chunk, plan: Plan, elapsed: float) -> list[Progress]:
-        """Store a finished chunk, update the estimates, and size the next one."""
+        """Store the chunk that we have just moved past, and update the estimates."""
         schedule = self._recording.schedule
-        phase: Phase = "warmup" if self.iteration < schedule.warmup else "sampling"
+        phase: Phase = "warmup" if self.iteration <= schedule.warmup else "sampling"
         lanes = self._split_lanes(chunk, plan)
-        counts = np.array([stats["count"] for stats, _ in lanes], np.int64)
-        useful, slowest = int(counts.sum()), int(counts.max(axis=0).sum())
-        affordable = slowest * self._target / max(chunk.seconds, 1e-9)
-        self.budget = int(np.clip(affordable, 1, min(_GROWTH * max(slowest, 1), UNLIMITED)))
+        useful = sum(int(stats["count"].sum()) for stats, _ in lanes)
         self._useful += useful
-        self._computed += slowest * len(lanes)
+        self._computed += chunk.spent * len(lanes)
         in_lockstep = len(lanes) > 1 and self._job.sampler.unit == "gradient"
         waste = 1 - self._useful / max(self._computed, 1) if in_lockstep else None
 
