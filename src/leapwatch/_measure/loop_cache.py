@@ -1,5 +1,6 @@
 """Compiles loops in the background, and reuses one only for the very same program and data."""
 
+import functools
 import hashlib
 import re
 import uuid
@@ -37,25 +38,27 @@ class LoopCache:
 
     def request(self, loop: Loop) -> Future[Loop]:
         """The compiled loop. Tracing happens here and now, as NumPyro's handlers are global."""
-        witness = loop.trace_witness()
-        traced = witness or loop.trace()
-        lowered = traced.lower()
-        key = self._key(loop, traced, lowered)
+        whole = functools.cache(loop.trace)
+        # With nothing to reuse, the compiler need not wait for the key.
+        started = None if self._loops else self._compile(loop, whole())
+        key = self._key(loop, loop.trace_witness() or whole())
         if key not in self._loops:
-            pool = ThreadPoolExecutor(1, "leapwatch-compile")
-            self._loops[key] = pool.submit(
-                loop.compile, loop.trace().lower() if witness else lowered
-            )
-            pool.shutdown(wait=False)
-            self.compilations += 1
+            self._loops[key] = started or self._compile(loop, whole())
         return self._loops[key]
+
+    def _compile(self, loop: Loop, traced: jax.stages.Traced) -> Future[Loop]:
+        pool = ThreadPoolExecutor(1, "leapwatch-compile")
+        future = pool.submit(loop.compile, traced.lower())
+        pool.shutdown(wait=False)
+        self.compilations += 1
+        return future
 
     def keep_only(self, wanted: list[Future[Loop]]) -> None:
         self._loops = {key: loop for key, loop in self._loops.items() if loop in wanted}
 
-    def _key(self, loop: Loop, traced: jax.stages.Traced, lowered: jax.stages.Lowered) -> str:
+    def _key(self, loop: Loop, traced: jax.stages.Traced) -> str:
         # Keying on the arguments would miss globals, closures and arrays changed in place.
-        text = lowered.as_text()
+        text = traced.lower().as_text()
         digest = hashlib.sha256(f"{loop!r}{jax.config.values}{text}".encode())
         for constant in _constants(traced.jaxpr, set()):
             for leaf in host_leaves(_local_parts(constant)):
