@@ -156,6 +156,17 @@ def test_a_plain_numpyro_run_gets_its_gradients_too(fields):
     assert_closed_form(lw.to_arviz(mcmc))
 
 
+def test_a_model_that_is_invalid_at_a_draw_from_its_prior_still_exports():
+    def lopsided():
+        scale = numpyro.sample("scale", dist.Normal(-50, 1))
+        numpyro.sample("y", dist.Normal(0, scale), obs=1.0)
+
+    kernel = infer.BarkerMH(lopsided, init_strategy=infer.init_to_value(values={"scale": 1.0}))
+    mcmc = lw.MCMC(kernel, num_warmup=1, num_samples=2, progress_bar=False)
+    mcmc.run(KEY)
+    assert lw.to_arviz(mcmc).observed_data["y"] == 1
+
+
 def test_bad_input_names_the_cause(run):
     for cls in (lw.MCMC, infer.MCMC):
         with pytest.raises(ValueError, match=r"Call mcmc\.run"):

@@ -120,6 +120,16 @@ def test_extra_fields_can_add_positions_and_drop_sites():
     assert set(ours.get_samples()) == {"scale", "variance"}
 
 
+def test_a_mass_matrix_for_some_sites_is_used_and_left_as_it_was_given():
+    def kernel():
+        masses.append({("scale",): jnp.array([0.5])})
+        return infer.HMC(normal, trajectory_length=1.0, inverse_mass_matrix=masses[-1])
+
+    masses = []
+    run_both(kernel, num_chains=2)
+    assert list(masses[0]) == [("scale",)]
+
+
 def test_potential_fn_init_params_postprocess_fn_and_zero_warmup():
     run_both(
         lambda: infer.HMC(potential_fn=bowl, step_size=0.5, trajectory_length=1.0),

@@ -1,6 +1,8 @@
 """Every use of NumPyro's private names. pyproject.toml pins the release that they match."""
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -44,6 +46,21 @@ def uninitialised_copy(kernel: Any) -> Any:
     fresh = copy.copy(kernel)
     forget_initialisation(fresh)
     return fresh
+
+
+@contextlib.contextmanager
+def mass_matrix_protected(kernel: Any) -> Iterator[None]:
+    """Keep ``init`` from writing into the user's dict, where it could leave a tracer."""
+    inner = getattr(kernel, "inner_kernel", kernel)
+    given = getattr(inner, "_inverse_mass_matrix", None)
+    if not isinstance(given, dict):
+        yield
+        return
+    inner._inverse_mass_matrix = copy.copy(given)
+    try:
+        yield
+    finally:
+        inner._inverse_mass_matrix = given
 
 
 def is_plain_hmc(kernel: Any) -> bool:

@@ -42,7 +42,8 @@ class Request:
 
     def init(self, kernel: Any, key: Any, params: Any) -> Any:
         args, kwargs = self.arguments.args, self.arguments.kwargs
-        return kernel.init(key, self.num_warmup, params, model_args=args, model_kwargs=kwargs)
+        with private.mass_matrix_protected(kernel):
+            return kernel.init(key, self.num_warmup, params, model_args=args, model_kwargs=kwargs)
 
 
 def recipe(request: Request) -> Recipe:

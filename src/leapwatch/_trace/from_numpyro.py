@@ -33,7 +33,8 @@ def numpyro_groups(
     options |= {name: renamed(options[name]) for name in _KEYED_BY_SITE if options.get(name)}
     model = getattr(mcmc.sampler, "model", None)
     sampler = types.SimpleNamespace(model=model and _with_trace_names(model))
-    with untimed(), few_draws_allowed():
+    # ArviZ finds the observed data at a draw from the prior, where a model need not be valid.
+    with untimed(), few_draws_allowed(), numpyro.validation_enabled(False):
         trace = az.from_numpyro(stand_in(mcmc, sampler, renamed(draws), chains), **options)
     return {"posterior": xr.Dataset(), **groups_of(trace)}
 
