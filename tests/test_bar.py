@@ -37,7 +37,7 @@ class FakeScreen:
         self.lines = list(lines)
 
     def say(self, sentence):
-        self.said.append(sentence)
+        self.said.append(sentence.replace("\n", " "))
 
     def close(self):
         pass
@@ -163,9 +163,10 @@ def test_a_terminal_is_left_with_a_line_a_chain_and_where_the_time_went(monkeypa
         sample()
     bars = [line for line in terminal.lines if "%|" in line]
     assert [line[:13] for line in bars] == ["0 sample 100%", "1 sample 100%"]
+    assert len({line.rindex("|") for line in bars}) == 1
     assert all("/grad × 1 = " in line for line in bars)
     parts = "initialising .*, compiling .*, warmup .*, sampling .*, post-processing"
-    assert re.search(f"A gradient took .*{parts}".replace(" ", " ?"), "".join(terminal.lines))
+    assert re.search(f"A gradient took .*{parts}", " ".join(terminal.lines))
     assert b"initialising..." in terminal.raw
     assert b"compiling..." in terminal.raw
     assert terminal.is_tidy

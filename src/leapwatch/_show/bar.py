@@ -1,5 +1,6 @@
 """The live bar: a callback that shows one line for each chain."""
 
+import textwrap
 import threading
 from dataclasses import dataclass, field
 
@@ -98,7 +99,8 @@ class Bar:
 
     def say(self, sentence: str) -> None:
         with self._lock:
-            self._screen.say(sentence)
+            width = self._screen.width()
+            self._screen.say(textwrap.fill(sentence, width) if width else sentence)
 
     def finish(self, timing: Timing, stop_reason: str | None) -> None:
         self._end_stages()
@@ -147,7 +149,7 @@ class Bar:
         else:
             behind = sorted(range(count), key=self._urgency)[:_SLOWEST]
             rows = [self._summary(), *(self._row(i) for i in behind)]
-        self._screen.draw([row.fit(width) for row in rows], phase)
+        self._screen.draw(lines.aligned(rows, width), phase)
 
     def _urgency(self, index: int) -> tuple[bool, bool, int, float]:
         chain = self._chains[index]

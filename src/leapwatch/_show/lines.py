@@ -25,7 +25,11 @@ class Row:
     notes: tuple[str, ...] = ()
     alarm: str = ""
 
-    def fit(self, width: int | None) -> str:
+    def room(self, width: int) -> int:
+        """The columns that are left for a gauge."""
+        return width - len(self.fit(None)) - len("||")
+
+    def fit(self, width: int | None, gauge_width: int = _MAX_GAUGE) -> str:
         """The fullest form of the line that fits. Without a width it has no gauge."""
         remaining = "?" if self.remaining is None else tqdm.format_interval(self.remaining)
         percent = f"{self.label} {100 * self.done // max(self.total, 1):3d}%"
@@ -35,7 +39,7 @@ class Row:
         tail = ", ".join(filter(None, (cost, *self.notes)))
         if width is None:
             return f"{percent} {count} {clock} {tail}".rstrip()
-        room = min(width - len(f"{percent}|| {count} {clock} {tail}"), _MAX_GAUGE)
+        room = min(self.room(width), gauge_width)
         if room >= _MIN_GAUGE:
             gauge = tqdm.format_meter(self.done, self.total or 1, 0, room, bar_format="{bar}")
             return f"{percent}|{gauge}| {count} {clock} {tail}".rstrip()
@@ -46,6 +50,13 @@ class Row:
             f"{percent} {cost}",
         )
         return next((line for line in shorter if len(line) <= width), cost[:width])
+
+
+def aligned(rows: list[Row], width: int | None) -> list[str]:
+    """The rows' lines, with gauges of one width."""
+    rooms = [row.room(width) for row in rows] if width else []
+    shared = min([_MAX_GAUGE, *(room for room in rooms if room >= _MIN_GAUGE)])
+    return [row.fit(width, shared) for row in rows]
 
 
 def rate(timing: Timing) -> str:
