@@ -85,12 +85,13 @@ def serve_peer(prepare, posterior, clock):
     task = json.loads(sys.argv[3])
     if "extras" not in task:
         began = time.time()
-        found = prepare(posterior, task["chains"], 1000, task["progress"], None)() or {}
+        sizes = task["chains"], task["iterations"], task["iterations"]
+        found = prepare(posterior, *sizes, task["progress"], None)() or {}
         print(json.dumps({"began": began, "total": time.time() - began, **found}))
         return
 
     def timer(progress, gradients):
-        run = prepare(posterior, 1, 10_000, progress, gradients)
+        run = prepare(posterior, 1, 1000, 10_000, progress, gradients)
         run()
         return lambda: clock(run)
 

@@ -12,7 +12,7 @@ from posteriors import load
 from workloads import seconds_without_compiling
 
 
-def leapwatch(posterior, chains, draws, progress, gradients):
+def leapwatch(posterior, chains, warmup, draws, progress, gradients):
     import leapwatch as lw
 
     def note(progress):
@@ -20,7 +20,7 @@ def leapwatch(posterior, chains, draws, progress, gradients):
 
     marks, given = [], {} if gradients is None else {"gradients": gradients}
     kernel = infer.NUTS(posterior.model, **posterior.kernel_kwargs)
-    sizes = {"num_warmup": 1000, "num_samples": draws, "num_chains": chains}
+    sizes = {"num_warmup": warmup, "num_samples": draws, "num_chains": chains}
     mcmc = lw.MCMC(kernel, progress_bar=progress, callbacks=note, **sizes, **given)
 
     def run():
@@ -34,9 +34,9 @@ def leapwatch(posterior, chains, draws, progress, gradients):
     return run
 
 
-def numpyro_mcmc(posterior, chains, draws, progress, gradients):
+def numpyro_mcmc(posterior, chains, warmup, draws, progress, gradients):
     kernel = infer.NUTS(posterior.model, **posterior.kernel_kwargs)
-    sizes = {"num_warmup": 1000, "num_samples": draws, "num_chains": chains}
+    sizes = {"num_warmup": warmup, "num_samples": draws, "num_chains": chains}
     mcmc = infer.MCMC(kernel, progress_bar=progress, **sizes)
 
     def run():
@@ -46,7 +46,7 @@ def numpyro_mcmc(posterior, chains, draws, progress, gradients):
     return run
 
 
-def blackjax_nuts(posterior, chains, draws, progress, gradients):
+def blackjax_nuts(posterior, chains, warmup, draws, progress, gradients):
     import blackjax
 
     keys = jax.random.split(jax.random.key(0), (3, chains))
@@ -63,8 +63,8 @@ def blackjax_nuts(posterior, chains, draws, progress, gradients):
     @jax.jit
     @jax.vmap
     def sample(position, warmup_key, key):
-        warmup = blackjax.window_adaptation(blackjax.nuts, log_density)
-        (state, parameters), _ = warmup.run(warmup_key, position, 1000)
+        adaptation = blackjax.window_adaptation(blackjax.nuts, log_density)
+        (state, parameters), _ = adaptation.run(warmup_key, position, warmup)
         kernel = blackjax.nuts(log_density, **parameters)
         return blackjax.util.run_inference_algorithm(key, kernel, draws, state, transform=keep)[1]
 

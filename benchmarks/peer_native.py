@@ -33,7 +33,7 @@ def data_file(name):
     return DATABASE / FOLDERS[name] / "data.json"
 
 
-def nutpie_sampler(name, chains, draws, progress, gradients):
+def nutpie_sampler(name, chains, warmup, draws, progress, gradients):
     data = {k: np.array(v, float) for k, v in json.loads(data_file(name).read_text()).items()}
     with pm.Model() as model:
         if name == "eight_schools":
@@ -49,7 +49,7 @@ def nutpie_sampler(name, chains, draws, progress, gradients):
         heard = []
         nutpie.sample(
             compiled,
-            tune=1000,
+            tune=warmup,
             draws=draws,
             chains=chains,
             seed=0,
@@ -62,7 +62,7 @@ def nutpie_sampler(name, chains, draws, progress, gradients):
     return run
 
 
-def cmdstan(name, chains, draws, progress, gradients):
+def cmdstan(name, chains, warmup, draws, progress, gradients):
     source = Path(SCRATCH.name) / f"{name}.stan"
     if not source.exists():
         source.write_text(STAN[name])
@@ -71,6 +71,7 @@ def cmdstan(name, chains, draws, progress, gradients):
     def run():
         fit = model.sample(
             data=str(data_file(name)),
+            iter_warmup=warmup,
             iter_sampling=draws,
             chains=chains,
             seed=0,

@@ -36,8 +36,9 @@ PROBES = {"nutpie": "import nutpie, pymc", "CmdStan": "import cmdstanpy; cmdstan
 def fresh(contestant, posterior, task, cache=None):
     """Run one contestant on a terminal of its own, and read what it showed there and when."""
     script, tool, progress = CONTESTANTS[contestant]
+    task = {"progress": progress, "iterations": options.iterations, **task}
     python = options.native_python if contestant in PROBES else sys.executable
-    command = [python, HERE / script, tool, posterior, json.dumps({"progress": progress, **task})]
+    command = [python, HERE / script, tool, posterior, json.dumps(task)]
     with tempfile.TemporaryDirectory() as empty, pseudo_terminal() as (stream, shown):
         env = os.environ | {
             "PYTENSOR_FLAGS": f"base_compiledir={empty}",
@@ -51,7 +52,8 @@ def fresh(contestant, posterior, task, cache=None):
     result = json.loads(done.stdout.splitlines()[-1])
     if "began" not in result:
         return result
-    counts = [(t, int(n)) for t, text in shown for n in re.findall(r"\b([1-9]\d*)/2000\b", text)]
+    count = re.compile(rf"\b([1-9]\d*)/{2 * options.iterations}\b")
+    counts = [(when, int(n)) for when, text in shown for n in count.findall(text)]
     ended = result["began"] + result["total"]
     result["first"] = result.get("first", counts[0][0] if counts else ended) - result["began"]
     if contestant == "NumPyro" and task["chains"] == 1:
@@ -86,7 +88,7 @@ def race(title, contestants, chains, cell):
 
 
 def four_chains():
-    title = "Four chains of 1000 + 1000: seconds in all (and to the first sign of a draw)"
+    title = "Four chains: seconds in all (and to the first sign of a draw)"
     ratios = race(title, installed, 4, lambda r: f"{r['total']:.1f} ({r['first']:.1f})")
     mean, figure = statistics.geometric_mean(ratios), "four chains, faster NumPyro ÷ ours"
     return [(f"{figure}: geometric mean", mean, 2.5), (f"{figure}: least", min(ratios), 1.3)]
@@ -97,7 +99,7 @@ def one_chain():
         own = f" ({result['figure']:.2f})" if "figure" in result else ""
         return f"{result['total']:.1f}{own}"
 
-    title = "One chain of 1000 + 1000: seconds in all (and the tool's own figure ÷ the truth)"
+    title = "One chain: seconds in all (and the tool's own figure ÷ the truth)"
     contestants = [c for c in installed if c in ("leapwatch", *RIVALS, "CmdStan")]
     ratios = race(title, contestants, 1, cell)
     return [("one chain, ours ÷ faster NumPyro: most", 1 / min(ratios), None, 1.05)]
@@ -138,6 +140,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--posteriors", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--iterations", type=int, default=1000, help="of warmup, and of sampling")
     parser.add_argument("--native-python", default=sys.executable, help="with nutpie or CmdStanPy")
     options = parser.parse_args()
 

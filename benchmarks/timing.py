@@ -25,7 +25,7 @@ from workloads import (
 import leapwatch as lw
 
 RUN_SECONDS = 2.2
-PAIRS = 5
+PAIRS = 7
 MODELS = {
     "1 µs": lambda: (eight_schools, SCHOOLS),
     "50 µs": lambda: (logistic, logistic_data(5000)),

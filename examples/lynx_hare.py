@@ -11,7 +11,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax.experimental.ode import odeint
-from numpyro.infer import NUTS, init_to_median
+from numpyro.infer import NUTS, init_to_value
 
 import leapwatch as lw
 
@@ -41,8 +41,10 @@ def model(pelts):
     numpyro.sample("pelts", dist.LogNormal(jnp.log(populations), noise), obs=pelts)
 
 
-kernel = NUTS(model, init_strategy=init_to_median, dense_mass=True)
-mcmc = lw.MCMC(kernel, num_warmup=500, num_samples=500, num_chains=4)
+# From a random start, a chain can settle on a cycle of the wrong period and stay there.
+guess = {"rates": np.array([0.6, 0.03, 0.8, 0.03]), "start": np.array([HARE[0], LYNX[0]])}
+kernel = NUTS(model, init_strategy=init_to_value(values=guess))
+mcmc = lw.MCMC(kernel, num_warmup=1000, num_samples=1000, num_chains=4)
 mcmc.run(jax.random.key(0), np.column_stack([HARE, LYNX]))
 mcmc.print_summary()
 

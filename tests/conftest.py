@@ -1,6 +1,8 @@
 import os
 import signal
+import tempfile
 
+import jax
 import pytest
 from hypothesis import settings
 
@@ -11,6 +13,17 @@ os.environ["MPLBACKEND"] = "agg"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Most of the tests' time goes to compiling, so they and their subprocesses share a cache."""
+    folder = tempfile.TemporaryDirectory()
+    config.add_cleanup(folder.cleanup)
+    options = {"compilation_cache_dir": folder.name, "persistent_cache_min_compile_time_secs": 0}
+    for name, value in options.items():
+        if f"JAX_{name.upper()}" not in os.environ:
+            os.environ[f"JAX_{name.upper()}"] = str(value)
+            jax.config.update(f"jax_{name}", value)
 
 
 class FakeClock:
