@@ -31,6 +31,15 @@ def groups_of(trace: Any) -> dict[str, xr.Dataset]:
     return {name: trace[name] for name in trace.groups()}
 
 
+def of_each_column(statistic: Any, columns: Any, **options: Any) -> Any:
+    """``arviz.ess`` or ``arviz.rhat`` of an array of shape (column, chain, draw)."""
+    if _HAS_DATATREE:
+        # A Dataset would stay in a cycle with ArviZ's accessor, and its memory with it.
+        return statistic(columns, chain_axis=1, draw_axis=2, **options)
+    dataset = xr.Dataset({"x": (("column", "chain", "draw"), columns)})
+    return statistic(dataset, **options)["x"].values
+
+
 def constant_dataset(arrays: dict[str, Any], dims: dict[str, list[str]]) -> xr.Dataset:
     """Arrays that have neither chains nor draws."""
     no_sample_dims: dict[str, Any] = {"sample_dims" if _HAS_DATATREE else "default_dims": []}

@@ -44,7 +44,7 @@ def divergences(run: Run, failures: Sequence[Failure], cause: Finding | None) ->
     if total < (1 if nonfinite else max(_FEWEST, _LEAST_SHARE * transitions)):
         return None
 
-    chains = run.numbers(counts.any(1))
+    chains = run.numbers(counts.sum(1) > 0)
     message = f"{counted(total, 'transition')} diverged ({percent(total / transitions)})"
     if len(chains) < len(run.chains):
         message += f", all in {which_chains(chains)}"

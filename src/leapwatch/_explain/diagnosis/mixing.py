@@ -5,10 +5,10 @@ from typing import Any
 
 import arviz as az
 import numpy as np
-import xarray as xr
 from scipy.special import chdtri
 
 from leapwatch._explain.diagnosis.run import Run, batches
+from leapwatch._trace.arviz_versions import of_each_column
 
 # Vehtari et al. (2021), arXiv:1903.08008, ask for 100 effective draws a chain.
 _ESS_PER_CHAIN = 100
@@ -78,5 +78,4 @@ def effective_size(values: np.ndarray, method: str = "mean") -> np.ndarray:
 def _by_column(statistic: Any, values: np.ndarray, **options: Any) -> np.ndarray:
     # Each column's draws are made contiguous, since ArviZ takes them one column at a time.
     columns = np.ascontiguousarray(np.moveaxis(values, 2, 0), float)
-    dataset = xr.Dataset({"x": (("column", "chain", "draw"), columns)})
-    return statistic(dataset, **options)["x"].values
+    return of_each_column(statistic, columns, **options)

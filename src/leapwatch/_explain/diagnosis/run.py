@@ -12,7 +12,7 @@ from leapwatch._estimate.timing import Timing
 from leapwatch._explain.checks.wording import Index, subscript
 
 # Columns are widened to float64 this many numbers at a time, which bounds the scratch memory.
-_BATCH_NUMBERS = 1_000_000
+_BATCH_NUMBERS = 250_000
 
 
 class Layout:
