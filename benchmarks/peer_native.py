@@ -76,7 +76,7 @@ def cmdstan(name, chains, warmup, draws, progress, gradients):
             chains=chains,
             seed=0,
             show_progress=progress,
-            save_latent_dynamics=bool(gradients),
+            save_diagnostics=bool(gradients),
         )
         steps = fit.method_variables()["n_leapfrog__"][:, 0].sum()
         console = Path(fit.runset.stdout_files[0]).read_text()

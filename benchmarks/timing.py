@@ -24,7 +24,7 @@ from workloads import (
 
 import leapwatch as lw
 
-RUN_SECONDS = 2.2
+RUN_SECONDS = 2.5
 PAIRS = 7
 MODELS = {
     "1 µs": lambda: (eight_schools, SCHOOLS),
@@ -137,7 +137,7 @@ def wrapper(table):
         model, args = MODELS[name]()
         mcmc, _ = warmed_up(model, args)
         # A callback at each gradient makes the cheapest model many times slower.
-        iterations = mcmc.num_samples if slowdown else mcmc.num_samples // 10
+        iterations = mcmc.num_samples if slowdown else mcmc.num_samples // 20
         wrapped = lw.timed(model)
         with_wrapper, without = (
             plain_run(each, args, mcmc.post_warmup_state, iterations) for each in (wrapped, model)

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import threading
 
 import blackjax
 import jax
@@ -18,6 +19,7 @@ from numpyro.infer.util import log_density
 from terminal import Terminal
 
 import leapwatch as lw
+from leapwatch._estimate.ticks import Ticks
 
 X = jnp.array([0.5, -1.0, 2.0])
 
@@ -72,6 +74,21 @@ def test_every_gradient_of_a_loop_is_counted_once_and_a_cheap_one_is_a_bound():
     assert wrapped.timing.gradient.count == 48
     assert str(wrapped.timing.gradient).startswith("≤")
     assert wrapped.timing.compilations == 1
+
+
+def test_xlas_threads_keep_their_python_state_between_ticks(monkeypatch):
+    local, states = threading.local(), []
+
+    def tick(*_):
+        if not hasattr(local, "seen"):
+            local.seen = True
+            states.append(threading.get_ident())
+
+    monkeypatch.setattr(Ticks, "tick", tick)
+    # Large enough for XLA to run it in threads of its own.
+    jax.jit(in_scan(jax.grad(lw.timed_density(wavy))))(jnp.ones(100_000)).block_until_ready()
+    assert set(states) - {threading.get_ident()}
+    assert len(states) == len(set(states))
 
 
 def test_the_wrapper_makes_no_extra_evaluations():

@@ -1,6 +1,8 @@
 """A tap that calls the host whenever a traced program evaluates, or differentiates, its input."""
 
+import ctypes
 import functools
+import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +19,7 @@ from leapwatch._estimate.timing import Unit
 
 _LOOPS = {"while_loop", "scan", "fori_loop"}
 _FLOOR_TICKS = 300
+_thread = threading.local()
 
 
 @functools.cache
@@ -82,6 +85,7 @@ def _call_host(tick: Callable[[int, int], None], x: jax.Array) -> None:
 
     def on_device(device: int) -> Callable[[jax.Array], None]:
         def callback(context: Any, out: Any, batch: Any) -> None:
+            _keep_thread_state()
             tick(int(np.prod(batch.shape)) if batch.shape else 1, device)
 
         call = buffer_callback(callback, (), has_side_effect=True, vmap_method="expand_dims")
@@ -94,6 +98,16 @@ def _call_host(tick: Callable[[int, int], None], x: jax.Array) -> None:
         jax.lax.switch(index, [on_device(device) for device in range(devices)], x)
     else:
         on_device(0)(x)
+
+
+def _keep_thread_state() -> None:
+    """Stop Python from making and dropping a state for XLA's thread at every call to the host.
+
+    That took 50 µs a call. Python keeps the state for as long as this one claim on it stands.
+    """
+    if not hasattr(_thread, "kept"):
+        _thread.kept = True
+        ctypes.pythonapi.PyGILState_Ensure()
 
 
 def _inside_compiled_loop() -> bool:
