@@ -103,7 +103,7 @@ def _groups(source: Any) -> "dict[str, xr.Dataset]":
             f"checkpoint, not {type(source).__name__}."
         )
     recording = getattr(source, "_recording", None) or _record(source)
-    # Given the MCMC itself, ArviZ would run the model at a prior draw, where a faulty one raises.
+    # Given the MCMC itself, ArviZ would run the model to find observed data that we do not need.
     return groups_of(to_arviz(SimpleNamespace(_recording=recording)))
 
 
