@@ -187,7 +187,7 @@ def no_events():
 
 
 def negative_variance(positive=False):
-    prior = dist.TruncatedNormal(1.5, 1, low=0) if positive else dist.Normal(0.3, 1)
+    prior = dist.TruncatedNormal(0.3, 1, low=0) if positive else dist.Normal(0.3, 1)
     variance = sample("variance", prior)
     sample("y", dist.Normal(0, 1 + jnp.sqrt(variance)), obs=noise(14, 10))
 
