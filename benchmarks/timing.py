@@ -156,13 +156,30 @@ def wrapper(table):
         table.row(f"{label}: marked as a bound (1 is yes)", is_bound, must, must)
 
 
+def wrapper_under_numpyros_bar(table):
+    """NumPyro's bar goes back to Python after each iteration, which the wrapper cannot see."""
+    for make in MODELS.values():
+        model, args = make()
+        mcmc, bare = warmed_up(model, args)
+        wrapped, iterations = lw.timed(model), min(mcmc.num_samples, 3000)
+        stock = infer.MCMC(infer.NUTS(wrapped), num_warmup=150, num_samples=iterations)
+        stock.post_warmup_state = mcmc.post_warmup_state
+        stock.run(KEY, *args)
+        taken, gradients = bare()
+        found, truth = wrapped.timing.gradient, taken / gradients
+        label = f"wrapper under NumPyro's bar, {lw.Estimate(truth, 0, 0, True)} gradient"
+        table.row(f"{label}: reported ÷ true", found.seconds / truth)
+        must = 1 if found.seconds > 1.35 * truth else None
+        table.row(f"{label}: marked as a bound (1 is yes)", found.is_upper_bound, must, must)
+
+
 def memory(table):
     found = in_fresh_process("run_and_export", draws=1000, dimensions=10_000, chains=4)
     figure = "peak memory of a run and its export ÷ the trace's bytes, 4 × 1000 × 10,000"
     table.row(figure, found["added"] / found["trace"], high=1.5)
 
 
-SECTIONS = (driver, numpyros_bar, compilations, wrapper, memory)
+SECTIONS = (driver, numpyros_bar, compilations, wrapper, wrapper_under_numpyros_bar, memory)
 
 if __name__ == "__main__":
     table = Table()

@@ -140,6 +140,21 @@ def test_a_figure_near_the_floor_or_outside_a_compiled_loop_is_a_bound(loop):
     assert loop(200, 3e-6, Source("value", True, 1e-6)).value.is_upper_bound
 
 
+@pytest.mark.parametrize(("gradient", "is_bound"), [(5e-5, True), (2e-4, True), (2e-3, False)])
+def test_python_between_compiled_iterations_makes_a_cheap_figure_a_bound(
+    fake_clock, gradient, is_bound
+):
+    ticks = Ticks(Compilations(), lambda timing: None)
+    for _ in range(500):
+        for _ in range(7):
+            ticks.tick(GRADIENT)
+            fake_clock.advance(gradient)
+        fake_clock.advance(5e-4)
+    found = ticks.timing().gradient
+    assert found.is_upper_bound == is_bound
+    assert (found.seconds > 1.35 * gradient) == is_bound
+
+
 @pytest.mark.parametrize(
     ("seconds", "text"),
     [(7.5e-8, "75 ns"), (1.2e-6, "1.2 µs"), (9.996e-4, "1.0 ms"), (270, "4.5 min"), (1e4, "2.8 h")],

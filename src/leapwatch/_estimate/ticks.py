@@ -1,5 +1,6 @@
 """Estimates from the times at which evaluations happen, in a loop that we do not drive."""
 
+import statistics
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ _ROUND_SECONDS = 0.1
 # An interval this many times the usual one, and over _PAUSE_SECONDS, may be a pause between runs.
 _PAUSE_FACTOR = 20
 _PAUSE_SECONDS = 0.02
+# What an interval takes beyond this many times its round's median may be time outside the loop.
+_SPIKE_FACTOR = 1.5
 
 
 class Compilations:
@@ -36,19 +39,25 @@ class Source:
 
 
 class _Rounds:
-    """Gathers single intervals into rounds, which start short so that a figure comes early."""
+    """Gathers single intervals into rounds, which start short so that a figure comes early.
+
+    A compiled loop may be one iteration's leapfrog steps, with Python between the iterations. That
+    shows only as spikes among the intervals, so those count as the cost of measuring.
+    """
 
     def __init__(self) -> None:
         self.running = RunningEstimate()
         self.usual = float("inf")
         self._size = 1
         self._count, self._seconds, self._overhead = 0, 0.0, 0.0
+        self._intervals: list[float] = []
 
     def add(self, count: int, seconds: float, overhead: float) -> bool:
         """Take in one interval, and say whether it completed a round."""
         self._count += count
         self._seconds += seconds
         self._overhead += overhead
+        self._intervals.append(seconds)
         if self._count < self._size and self._seconds < _ROUND_SECONDS:
             return False
         self._size = 2 * self._count
@@ -57,9 +66,12 @@ class _Rounds:
 
     def flush(self) -> None:
         if self._count:
-            self.running.add(self._count, self._seconds, self._overhead)
+            limit = _SPIKE_FACTOR * statistics.median_low(self._intervals)
+            spikes = sum(seconds - limit for seconds in self._intervals if seconds > limit)
+            self.running.add(self._count, self._seconds, self._overhead + spikes)
             self.usual = self._seconds / self._count
             self._count, self._seconds, self._overhead = 0, 0.0, 0.0
+            self._intervals.clear()
 
 
 class _Stream:
