@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import sys
 import threading
 
 import blackjax
@@ -17,9 +18,11 @@ from numpyro import handlers, infer
 from numpyro.infer.autoguide import AutoNormal
 from numpyro.infer.util import log_density
 from terminal import Terminal
+from tqdm import tqdm
 
 import leapwatch as lw
 from leapwatch._estimate.ticks import Ticks
+from leapwatch._show.wrapper_line import WrapperLine
 
 X = jnp.array([0.5, -1.0, 2.0])
 
@@ -128,6 +131,20 @@ def test_the_wrappers_line_and_numpyros_bar_leave_each_other_whole(monkeypatch):
     assert numpyros.startswith("sample: 100%|")
     assert numpyros.endswith("]")
     assert terminal.is_tidy
+
+
+@pytest.mark.parametrize(("title", "printed"), [("warmup", []), ("models", ["my result"])])
+def test_a_silence_starts_a_new_line_except_within_numpyros_run(fake_clock, title, printed):
+    line = WrapperLine("bowl")
+    with Terminal().attached() as terminal, tqdm(desc=title, total=9, file=sys.stderr):
+        for count in (2, 3):
+            fake_clock.advance(5)
+            line(lw.Timing(gradient=lw.Estimate(1e-3, 0.0, count, True)))
+            line.close()
+            for text in printed * (count == 2):
+                tqdm.write(text, file=sys.stderr)
+    earlier = ["bowl: 1.0 ms/grad, 2 timed", *printed] if printed else []
+    assert terminal.lines[:-1] == [*earlier, "bowl: 1.0 ms/grad, 3 timed"]
 
 
 def test_under_our_driver_a_wrapper_adds_nothing_and_gets_the_runs_timing():

@@ -16,6 +16,7 @@ _REDRAW_SECONDS = 0.1
 # Nothing tells us that the loop is over, so a silence this long ends the line.
 _IDLE_SECONDS = 1.0
 _UP, _ERASE = "\x1b[A", "\x1b[K"
+_PHASES = ("warmup", "sample")
 _HINT = " (lw.MCMC times it exactly)"
 
 
@@ -27,6 +28,7 @@ class WrapperLine:
         self._lock = threading.RLock()
         self._screen: Screen | None = None
         self._above: float | None = None
+        self._was_closed = False
         self._drawn = -float("inf")
         self._timer: threading.Timer | None = None
 
@@ -55,7 +57,8 @@ class WrapperLine:
             atexit.unregister(self.close)
             if self._screen:
                 self._screen.close()
-            self._screen = self._above = self._timer = None
+            self._screen = self._timer = None
+            self._was_closed = True
 
     def _draw(self, text: str) -> None:
         self._screen = self._screen or open_screen()
@@ -70,9 +73,12 @@ class WrapperLine:
         # Below another bar our line would be left under the cursor when that bar closes, so it
         # goes above: written once as ordinary text, and from then on rewritten in place.
         self._screen.close()
-        newest = max(getattr(bar, "start_t", 0.0) for bar in others)
-        self._screen.say(f"{_UP}{text}{_ERASE}" if newest == self._above else text)
-        self._above = newest
+        newest, title = max((getattr(b, "start_t", 0.0), getattr(b, "desc", "")) for b in others)
+        # After a silence, that row may hold the user's own output. Under NumPyro's bar it cannot:
+        # the run is still on, and the silence was a compilation.
+        is_ours = newest == self._above and (title.startswith(_PHASES) or not self._was_closed)
+        self._screen.say(f"{_UP}{text}{_ERASE}" if is_ours else text)
+        self._above, self._was_closed = newest, False
 
     def _close_after(self, seconds: float) -> None:
         if self._timer:
