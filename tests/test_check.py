@@ -113,8 +113,10 @@ def test_work_does_not_grow_with_the_dimension(monkeypatch):
 
 
 def test_float64_cures_a_precision_finding():
+    case = FAULTY["timestamps"]
+    # JAX remembers the dtype it gave a NumPy array, so other tests must not share this one.
     with jax.enable_x64(True):
-        assert not check("timestamps").findings
+        assert not lw.check(case.model, [array.copy() for array in case.args]).findings
 
 
 def test_a_while_loop_is_checked_in_forward_mode():
