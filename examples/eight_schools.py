@@ -32,5 +32,5 @@ mcmc.run(jax.random.key(0), ERRORS, EFFECTS)
 dims = {site: ["school"] for site in ("offset", "true_effect", "effect")}
 trace = lw.to_arviz(mcmc, coords={"school": list("ABCDEFGH")}, dims=dims)
 trace.to_netcdf("eight_schools.nc")
-print(f"\n{lw.diagnose(trace)}\n")
+print(f"\n{lw.diagnose(mcmc)}\n")
 print(f"Saved eight_schools.nc, with gradients for {', '.join(trace.gradients.data_vars)}.")
