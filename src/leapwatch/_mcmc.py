@@ -96,6 +96,7 @@ class MCMC(Results, numpyro.infer.MCMC):
         self._recording: Recording | None = None
         self._warmed_up: tuple[Any, Recording] | None = None
         self._job: Job | None = None
+        self._replayer: Any = None
         self._shortened: dict[str, tuple[int, int]] = {}
 
     def run(

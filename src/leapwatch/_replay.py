@@ -193,9 +193,9 @@ class _Replayer:
     @classmethod
     def of(cls, mcmc: MCMC) -> "_Replayer":
         # Kept on the MCMC, so that both are freed together.
-        kept = mcmc.__dict__.get("_replayer")
+        kept = mcmc._replayer
         if kept is None or kept._request is not mcmc._request:
-            kept = mcmc.__dict__["_replayer"] = cls(mcmc)
+            kept = mcmc._replayer = cls(mcmc)
         return kept
 
     def __reduce__(self) -> tuple[Any, ...]:
