@@ -156,19 +156,30 @@ def wrapper(table):
         table.row(f"{label}: marked as a bound (1 is yes)", is_bound, must, must)
 
 
+def run_with_bar(model, args, state, iterations):
+    """A function that runs NumPyro's MCMC from a state, and gives its seconds per iteration."""
+    stock = infer.MCMC(infer.NUTS(model), num_warmup=150, num_samples=iterations)
+    stock.post_warmup_state = state
+    stock.run(KEY, *args)
+    return lambda: seconds(lambda: stock.run(KEY, *args)) / iterations
+
+
 def wrapper_under_numpyros_bar(table):
     """NumPyro's bar goes back to Python after each iteration, which the wrapper cannot see."""
     for make in MODELS.values():
         model, args = make()
         mcmc, bare = warmed_up(model, args)
-        wrapped, iterations = lw.timed(model), min(mcmc.num_samples, 3000)
-        stock = infer.MCMC(infer.NUTS(wrapped), num_warmup=150, num_samples=iterations)
-        stock.post_warmup_state = mcmc.post_warmup_state
-        stock.run(KEY, *args)
+        wrapped, iterations = lw.timed(model), min(mcmc.num_samples, 1000)
+        runs = (
+            run_with_bar(each, args, mcmc.post_warmup_state, iterations)
+            for each in (wrapped, model)
+        )
+        slowdown = paired_ratio(*runs)
         taken, gradients = bare()
         found, truth = wrapped.timing.gradient, taken / gradients
         label = f"wrapper under NumPyro's bar, {lw.Estimate(truth, 0, 0, True)} gradient"
         table.row(f"{label}: reported ÷ true", found.seconds / truth)
+        table.row(f"{label}: run time ÷ unwrapped", slowdown)
         must = 1 if found.seconds > 1.35 * truth else None
         table.row(f"{label}: marked as a bound (1 is yes)", found.is_upper_bound, must, must)
 

@@ -1,5 +1,6 @@
 """`timed` and `timed_density`, in loops that we do not drive."""
 
+import contextlib
 import copy
 import inspect
 import pickle
@@ -145,6 +146,24 @@ def test_a_silence_starts_a_new_line_except_within_numpyros_run(fake_clock, titl
                 tqdm.write(text, file=sys.stderr)
     earlier = ["bowl: 1.0 ms/grad, 2 timed", *printed] if printed else []
     assert terminal.lines[:-1] == [*earlier, "bowl: 1.0 ms/grad, 3 timed"]
+
+
+def test_the_line_follows_stderr_when_the_last_runs_stream_is_closed(fake_clock, tmp_path):
+    line = WrapperLine("bowl")
+
+    def show(count):
+        fake_clock.advance(60)
+        line(lw.Timing(gradient=lw.Estimate(1e-3, 0.0, count, True)))
+
+    with Terminal().attached():
+        show(2)
+    with open(tmp_path / "log", "w") as log, contextlib.redirect_stderr(log):
+        show(3)
+    with Terminal().attached() as terminal:
+        show(4)
+        line.close()
+    assert (tmp_path / "log").read_text() == "bowl: 1.0 ms/grad, 3 timed\n"
+    assert terminal.lines == ["bowl: 1.0 ms/grad, 4 timed"]
 
 
 def test_under_our_driver_a_wrapper_adds_nothing_and_gets_the_runs_timing():

@@ -1,6 +1,8 @@
 """The live line of a wrapped function, in a loop whose start and end we cannot see."""
 
 import atexit
+import contextlib
+import sys
 import threading
 from typing import Any
 
@@ -27,6 +29,7 @@ class WrapperLine:
         self._name = name
         self._lock = threading.RLock()
         self._screen: Screen | None = None
+        self._stream = sys.stderr
         self._above: float | None = None
         self._was_closed = False
         self._drawn = -float("inf")
@@ -55,12 +58,17 @@ class WrapperLine:
             if self._timer:
                 self._timer.cancel()
             atexit.unregister(self.close)
-            if self._screen:
-                self._screen.close()
+            # The line outlives the run, and so may outlive a stream that stderr was redirected to.
+            with contextlib.suppress(ValueError):
+                if self._screen:
+                    self._screen.close()
             self._screen = self._timer = None
             self._was_closed = True
 
     def _draw(self, text: str) -> None:
+        if self._stream is not sys.stderr:
+            self.close()
+            self._stream = sys.stderr
         self._screen = self._screen or open_screen()
         if not isinstance(self._screen, Terminal):
             self._screen.draw([text], "running")
