@@ -10,18 +10,27 @@ import sys
 import tempfile
 import threading
 import time
+from pathlib import Path
 
 import jax
-from harness import Table, paired_ratio, seconds, unseen_terminal
+from harness import Table, paired_ratio, unseen_terminal
 from memory import in_fresh_process
 from numpyro import infer
-from workloads import KEY, recursion, recursion_data, seconds_without_compiling, wide
+from workloads import (
+    KEY,
+    logistic,
+    logistic_data,
+    recursion,
+    recursion_data,
+    seconds_without_compiling,
+    wide,
+)
 
 import leapwatch as lw
 
 PAIRS = 3
 CHAINS = {"num_warmup": 1000, "num_samples": 1000, "num_chains": 4}
-SERIES = 18_000
+SERIES = 32_000
 
 
 def serve_numpyro():
@@ -40,9 +49,11 @@ def parallel(table):
     args, mcmc = recursion_data(SERIES), lw.MCMC(infer.NUTS(recursion), **CHAINS)
 
     def ours():
-        return seconds(lambda: mcmc.run(KEY, *args)) - mcmc.timing.compile_seconds
+        return seconds_without_compiling(lambda: mcmc.run(KEY, *args))
 
-    table.row("seconds that our four chains take", ours() - mcmc.timing.init_seconds, low=10)
+    ours()
+    sampling = mcmc.timing.warmup_seconds + mcmc.timing.sampling_seconds
+    table.row("seconds that our four chains take", sampling, low=10)
     rivals = {"default settings": (1, 1.5), "after set_host_device_count(4)": (4, 0.95)}
     for name, (devices, target) in rivals.items():
         flags = {"XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}"}
@@ -58,22 +69,30 @@ def parallel(table):
         table.row(f"four chains, NumPyro ÷ ours: {name}", ratio, low=target)
 
 
-def checkpoints(table):
+def checkpoint_cost(table, label, model, args, sizes):
     def run(folder):
-        sizes = {"num_warmup": 200, "num_samples": 24_000, "num_chains": 4}
-        mcmc = lw.MCMC(infer.NUTS(wide), checkpoint=folder, **sizes)
-        taken = seconds(lambda: mcmc.run(KEY, 1000))
-        durations.append(taken - mcmc.timing.compile_seconds)
+        mcmc = lw.MCMC(infer.NUTS(model), checkpoint=folder, **sizes)
+        durations.append(seconds_without_compiling(lambda: mcmc.run(KEY, *args)))
         return durations[-1]
 
     def with_checkpoint():
         with tempfile.TemporaryDirectory() as folder:
-            return run(folder)
+            taken = run(folder)
+            written.append(sum(file.stat().st_size for file in Path(folder).rglob("*")))
+            return taken
 
-    durations = []
+    durations, written = [], []
     ratio = paired_ratio(with_checkpoint, lambda: run(None), PAIRS)
-    table.row("seconds of the shortest of the next row's runs", min(durations), low=10)
-    table.row("run time with checkpoints ÷ without, 1000 dimensions", ratio, high=1.05)
+    table.row(f"{label}: seconds of the shortest run", min(durations), low=10)
+    table.row(f"{label}: megabytes of draws a second", written[0] / 1e6 / min(durations))
+    table.row(f"{label}: run time with checkpoints ÷ without", ratio, high=1.05)
+
+
+def checkpoints(table):
+    checkpoint_cost(table, "regression on 500 columns", logistic, logistic_data(2000, 500), CHAINS)
+    # The worst case: a gradient that costs next to nothing, and so a flood of draws.
+    flood = {"num_warmup": 200, "num_samples": 70_000, "num_chains": 4}
+    checkpoint_cost(table, "1000 independent normals", wide, (1000,), flood)
 
 
 def interrupts(table):
