@@ -31,7 +31,7 @@ def measure(name):
     one = lw.MCMC(kernel, num_warmup=1000, num_samples=1)
     one.post_warmup_state = jax.tree.map(lambda x: x[0], mcmc.last_state)
     bare = sized_for_comparison(one, posterior.args)
-    _, _, overhead = against_bare_loop(one, posterior.args, bare, pairs=3)
+    _, _, overhead = against_bare_loop(one, posterior.args, bare)
     phases = ("init", "compile", "warmup", "sampling")
     spent = [f"{getattr(timing, f'{phase}_seconds'):.2f}" for phase in phases]
     cost = str(timing.gradient), f"{timing.gradients_per_iteration:.0f}"

@@ -54,10 +54,10 @@ def sampling_time(mcmc, args):
     return wall - mcmc.timing.init_seconds - mcmc.timing.compile_seconds
 
 
-def against_bare_loop(mcmc, args, bare, pairs=PAIRS):
+def against_bare_loop(mcmc, args, bare):
     """The medians of: the true cost, reported ÷ true, and our time ÷ the bare loop's."""
     rows = []
-    for pair in range(pairs):
+    for pair in range(PAIRS):
         work = [lambda: sampling_time(mcmc, args), bare]
         results = [each() for each in work[:: (-1) ** pair]][:: (-1) ** pair]
         ours, (taken, gradients) = results
