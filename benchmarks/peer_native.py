@@ -77,9 +77,10 @@ def cmdstan(name, chains, warmup, draws, progress, gradients):
             seed=0,
             show_progress=progress,
             save_diagnostics=bool(gradients),
+            output_dir=(folder := tempfile.mkdtemp(dir=SCRATCH.name)),
         )
         steps = fit.method_variables()["n_leapfrog__"][:, 0].sum()
-        console = Path(fit.runset.stdout_files[0]).read_text()
+        console = min(Path(folder).glob("*stdout*")).read_text()
         claimed = float(re.search(r"Gradient evaluation took (\S+)", console)[1])
         sampling = float(re.search(r"(\S+) seconds \(Sampling\)", console)[1])
         return {"figure": claimed / (sampling / steps)}
