@@ -59,12 +59,15 @@ KERNELS = {
     "ESS": lambda: infer.ESS(normal),
     "HMCGibbs": lambda: infer.HMCGibbs(infer.HMC(mixture), draw_side, ["side"]),
     "DiscreteHMCGibbs": lambda: infer.DiscreteHMCGibbs(infer.NUTS(mixture)),
+    "Gibbs": lambda: infer.Gibbs(
+        [(infer.DiscreteGibbs(mixture), ["side"]), (infer.HMC(mixture), None)]
+    ),
     "MixedHMC": lambda: infer.MixedHMC(infer.HMC(mixture, trajectory_length=1.0)),
     "HMCECS": lambda: infer.HMCECS(infer.HMC(subsampled)),
     "own": RandomWalk,
 }
 # What each is timed by: gradients, plain evaluations, or only iterations.
-UNITS = {"SA": "value", "AIES": "value", "ESS": None, "own": None}
+UNITS = {"SA": "value", "AIES": "value", "ESS": None, "Gibbs": None, "own": None}
 NUMPYROS_OWN_WARNING = pytest.mark.filterwarnings("ignore:Some donated buffers were not usable")
 
 
