@@ -20,16 +20,19 @@ def seconds(work):
     return time.perf_counter() - start
 
 
-def paired_ratio(top, bottom, pairs=5):
-    """The median of top() ÷ bottom(). Who goes first alternates, so drift hits both alike."""
-    ratios = []
+def in_turn(top, bottom, pairs):
+    """Yield (top(), bottom()) for each pair. Who goes first alternates, so drift hits both."""
     for pair in range(pairs):
         if pair % 2:
             below, above = bottom(), top()
         else:
             above, below = top(), bottom()
-        ratios.append(above / below)
-    return statistics.median(ratios)
+        yield above, below
+
+
+def paired_ratio(top, bottom, pairs=5):
+    """The median of top() ÷ bottom()."""
+    return statistics.median(above / below for above, below in in_turn(top, bottom, pairs))
 
 
 class Table:

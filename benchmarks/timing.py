@@ -8,7 +8,7 @@ import sys
 import time
 
 import jax
-from harness import Table, paired_ratio, seconds, unseen_terminal
+from harness import Table, in_turn, paired_ratio, seconds, unseen_terminal
 from memory import in_fresh_process
 from numpyro import infer
 from posteriors import eight_schools
@@ -57,10 +57,7 @@ def sampling_time(mcmc, args):
 def against_bare_loop(mcmc, args, bare):
     """The medians of: the true cost, reported ÷ true, and our time ÷ the bare loop's."""
     rows = []
-    for pair in range(PAIRS):
-        work = [lambda: sampling_time(mcmc, args), bare]
-        results = [each() for each in work[:: (-1) ** pair]][:: (-1) ** pair]
-        ours, (taken, gradients) = results
+    for ours, (taken, gradients) in in_turn(lambda: sampling_time(mcmc, args), bare, PAIRS):
         truth = taken / gradients
         rows.append((truth, mcmc.timing.gradient.seconds / truth, ours / taken))
     return map(statistics.median, zip(*rows, strict=True))
@@ -143,9 +140,8 @@ def wrapper(table):
             plain_run(each, args, mcmc.post_warmup_state, iterations) for each in (wrapped, model)
         )
         rows = []
-        for pair in range(PAIRS):
-            results = [each() for each in (with_wrapper, without)[:: (-1) ** pair]]
-            slowed, truth = (taken / count for taken, count in results[:: (-1) ** pair])
+        for results in in_turn(with_wrapper, without, PAIRS):
+            slowed, truth = (taken / count for taken, count in results)
             rows.append((truth, wrapped.timing.gradient.seconds / truth, slowed / truth))
         truth, reported, time_ratio = map(statistics.median, zip(*rows, strict=True))
         label = f"wrapper in plain MCMC, {lw.Estimate(truth, 0, 0, True)} gradient"
