@@ -145,6 +145,8 @@ def test_the_same_numbers_in_another_container_are_the_same_data(paused, unbroke
     resumed = run(paused, data=jax.numpy.asarray(Y))
     # JAX 0.10 compiles the two kinds of constant differently, which can change the last bit.
     np.testing.assert_allclose(resumed.get_samples()["loc"], unbroken.get_samples()["loc"], 1e-4)
+    if jax.__version_info__ >= (0, 12):
+        assert_identical(resumed.get_samples(), unbroken.get_samples())
 
 
 def test_a_folder_of_other_files_is_refused(tmp_path):
