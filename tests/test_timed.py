@@ -2,10 +2,11 @@
 
 import contextlib
 import copy
+import functools
 import inspect
+import itertools
 import pickle
 import sys
-import threading
 
 import blackjax
 import jax
@@ -22,10 +23,18 @@ from terminal import Terminal
 from tqdm import tqdm
 
 import leapwatch as lw
-from leapwatch._estimate.ticks import Ticks
+from leapwatch._estimate import clock
+from leapwatch._measure import tap
 from leapwatch._show.wrapper_line import WrapperLine
 
 X = jnp.array([0.5, -1.0, 2.0])
+
+
+@pytest.fixture
+def steady_clock(monkeypatch):
+    """Moves a microsecond at each reading. On a real clock, a busy machine passes for a pause."""
+    monkeypatch.setattr(clock, "now", itertools.count(1000.0, 1e-6).__next__)
+    monkeypatch.setattr(tap, "_floor", functools.cache(tap._floor.__wrapped__))
 
 
 @lw.timed
@@ -71,28 +80,13 @@ def test_a_density_is_unchanged_and_timed_under_each_transform(transform, measur
     assert wrapped.timing.iteration is None
 
 
-def test_every_gradient_of_a_loop_is_counted_once_and_a_cheap_one_is_a_bound():
+def test_every_gradient_of_a_loop_is_counted_once_and_a_cheap_one_is_a_bound(steady_clock):
     wrapped = lw.timed_density(wavy, progress_bar=False)
     jax.jit(in_scan(jax.grad(wrapped)))(X)
     # Fifty ticks make 49 intervals, and the first is cold.
     assert wrapped.timing.gradient.count == 48
     assert str(wrapped.timing.gradient).startswith("≤")
     assert wrapped.timing.compilations == 1
-
-
-def test_xlas_threads_keep_their_python_state_between_ticks(monkeypatch):
-    local, states = threading.local(), []
-
-    def tick(*_):
-        if not hasattr(local, "seen"):
-            local.seen = True
-            states.append(threading.get_ident())
-
-    monkeypatch.setattr(Ticks, "tick", tick)
-    # Large enough for XLA to run it in threads of its own.
-    jax.jit(in_scan(jax.grad(lw.timed_density(wavy))))(jnp.ones(100_000)).block_until_ready()
-    assert set(states) - {threading.get_ident()}
-    assert len(states) == len(set(states))
 
 
 def test_the_wrapper_makes_no_extra_evaluations():
@@ -108,7 +102,7 @@ def test_the_wrapper_makes_no_extra_evaluations():
 
 
 @pytest.mark.parametrize("method", ["sequential", "vectorized"])
-def test_a_model_is_timed_under_plain_mcmc(method, capsys):
+def test_a_model_is_timed_under_plain_mcmc(method, capsys, steady_clock):
     wrapped = lw.timed(normal)
     options = {"num_chains": 2, "chain_method": method, "progress_bar": False}
     mcmc = infer.MCMC(short_hmc(wrapped), num_warmup=50, num_samples=50, **options)
@@ -178,7 +172,7 @@ def test_under_our_driver_a_wrapper_adds_nothing_and_gets_the_runs_timing():
 
 
 @pytest.mark.parametrize("progress_bar", [False, True])
-def test_svi_shows_seconds_per_gradient_and_fits_the_same(progress_bar, capsys):
+def test_svi_shows_seconds_per_gradient_and_fits_the_same(progress_bar, capsys, steady_clock):
     def fit(model):
         svi = infer.SVI(model, AutoNormal(model), numpyro.optim.Adam(0.05), infer.Trace_ELBO())
         return svi.run(KEY, 100, progress_bar=progress_bar).losses
@@ -189,7 +183,7 @@ def test_svi_shows_seconds_per_gradient_and_fits_the_same(progress_bar, capsys):
     assert "/grad" in capsys.readouterr().err
 
 
-def test_a_density_is_timed_in_a_users_own_blackjax_loop():
+def test_a_density_is_timed_in_a_users_own_blackjax_loop(steady_clock):
     wrapped = lw.timed_density(lambda x: -bowl(x), progress_bar=False)
     hmc = blackjax.hmc(wrapped, 0.3, jnp.ones(3), num_integration_steps=4)
     blackjax.util.run_inference_algorithm(KEY, hmc, 50, initial_position=X)

@@ -1,5 +1,9 @@
 """Chains spread over four devices, and data sharded over them. Fails by assertion."""
 
+import itertools
+import threading
+from unittest import mock
+
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -7,6 +11,8 @@ from models import KEY, assert_identical, normal
 from numpyro import infer
 
 import leapwatch as lw
+from leapwatch._estimate import clock
+from leapwatch._estimate.ticks import Ticks
 
 SIZES = {"num_warmup": 30, "num_samples": 20, "progress_bar": False}
 
@@ -26,12 +32,30 @@ def chains_spread_over_devices_give_numpyros_draws():
     np.testing.assert_allclose(found, stored, atol=1e-4)
 
 
+# On a real clock, a busy machine passes for a pause, and ticks are left out.
+@mock.patch.object(clock, "now", itertools.count(1000.0, 1e-6).__next__)
 def a_wrapped_model_is_timed_under_numpyros_pmap():
     wrapped = lw.timed(normal, progress_bar=False)
     mcmc = infer.MCMC(kernel(wrapped), num_chains=4, **SIZES)
     mcmc.run(KEY)
     jax.block_until_ready(mcmc.get_samples())
     assert abs(wrapped.timing.gradient.count - 4 * 50 * 5) < 30, wrapped.timing
+
+
+def xlas_threads_keep_their_python_state_between_ticks():
+    """On one device XLA may stay in the caller's thread. On several it always uses its own."""
+    local, states = threading.local(), []
+
+    def tick(*_):
+        if not hasattr(local, "seen"):
+            local.seen = True
+            states.append(threading.get_ident())
+
+    gradient = jax.grad(lw.timed_density(jax.numpy.sin))
+    with mock.patch.object(Ticks, "tick", tick):
+        jax.pmap(lambda x: jax.lax.map(gradient, x))(np.ones((4, 50))).block_until_ready()
+    assert set(states) - {threading.get_ident()}
+    assert len(states) == len(set(states))
 
 
 def sharded_data_stays_sharded_and_gives_the_right_gradients():
@@ -48,4 +72,5 @@ def sharded_data_stays_sharded_and_gives_the_right_gradients():
 
 chains_spread_over_devices_give_numpyros_draws()
 a_wrapped_model_is_timed_under_numpyros_pmap()
+xlas_threads_keep_their_python_state_between_ticks()
 sharded_data_stays_sharded_and_gives_the_right_gradients()
