@@ -89,6 +89,42 @@ def test_every_gradient_of_a_loop_is_counted_once_and_a_cheap_one_is_a_bound(ste
     assert wrapped.timing.compilations == 1
 
 
+@pytest.mark.parametrize(
+    ("transform", "count"),
+    [
+        (in_scan, 50),
+        (lambda f: in_scan(jax.grad(f)), 50),
+        (lambda f: lambda x: jax.vmap(in_scan(jax.grad(f)))(jnp.stack([x, -x])), 100),
+    ],
+)
+def test_on_one_cpu_a_program_declares_no_effect_and_has_ticked_when_it_returns(
+    transform, count, monkeypatch, steady_clock
+):
+    wrapped, counts = lw.timed_density(wavy), []
+    monkeypatch.setattr(wrapped._ticks, "tick", lambda source, count, device: counts.append(count))
+    program, x = jax.jit(transform(wrapped)), jnp.ones(100_000)
+    assert not program.trace(x).jaxpr.effects
+    program(x)
+    assert sum(counts) == count
+
+
+def test_a_tick_outlives_a_forward_pass_that_the_gradient_does_not_need(monkeypatch):
+    wrapped, units = lw.timed_density(lambda x: x @ x), []
+    monkeypatch.setattr(wrapped._ticks, "tick", lambda source, *_: units.append(source.unit))
+    jax.jit(jax.grad(jax.jit(wrapped)))(X)
+    jax.effects_barrier()
+    assert units == ["gradient"]
+
+
+def test_checkpointing_works_inside_the_wrapper_and_is_refused_round_it(steady_clock):
+    wrapped = lw.timed_density(jax.checkpoint(wavy), progress_bar=False)
+    jax.jit(in_scan(jax.grad(wrapped)))(X)
+    assert wrapped.timing.gradient.count == 48
+    # The forward pass would run twice, and halve the figure.
+    with pytest.raises(NotImplementedError, match="checkpoint"):
+        jax.grad(jax.checkpoint(wrapped))(X)
+
+
 def test_the_wrapper_makes_no_extra_evaluations():
     calls = []
 

@@ -1,25 +1,20 @@
 """A tap that calls the host whenever a traced program evaluates, or differentiates, its input."""
 
-import ctypes
 import functools
-import threading
 import traceback
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
 
 from leapwatch._estimate import clock
 from leapwatch._estimate.ticks import Compilations, Source, Ticks
 from leapwatch._estimate.timing import Unit
+from leapwatch._measure.host_call import call_host, keep
 
 _LOOPS = {"while_loop", "scan", "fori_loop"}
 _FLOOR_TICKS = 300
-_thread = threading.local()
 
 
 @functools.cache
@@ -54,7 +49,7 @@ def tap(inputs: Any, ticks: Ticks, *, plain: bool) -> None:
     # JAX cannot lower this kind of callback for a TPU.
     if not leaves or jax.default_backend() == "tpu":
         return
-    in_loop = _inside_compiled_loop()
+    in_loop, returned = _inside_compiled_loop(), False
 
     def emit(unit: Unit, x: jax.Array) -> None:
         if not is_traced(x):
@@ -62,7 +57,9 @@ def tap(inputs: Any, ticks: Ticks, *, plain: bool) -> None:
             return
         source = Source(unit, in_loop, _floor())
         ticks.traced()
-        _call_host(functools.partial(ticks.tick, source), x)
+        # If we have returned, JAX is differentiating a finished trace, as in grad(jit(f)). It
+        # would then be free to prune or to repeat a call that it does not know to be an effect.
+        call_host(functools.partial(ticks.tick, source), x, declare=returned)
 
     @jax.custom_jvp
     def probe(x: jax.Array) -> jax.Array:
@@ -77,37 +74,8 @@ def tap(inputs: Any, ticks: Ticks, *, plain: bool) -> None:
         return primals[0], tangents[0]
 
     # One element of each input is enough to be differentiated, and batched, along with it.
-    probe(sum(leaf[(0,) * leaf.ndim].astype(float) for leaf in leaves))
-
-
-def _call_host(tick: Callable[[int, int], None], x: jax.Array) -> None:
-    """Call ``tick(evaluations, device)`` at run time, without reading any device memory."""
-
-    def on_device(device: int) -> Callable[[jax.Array], None]:
-        def callback(context: Any, out: Any, batch: Any) -> None:
-            _keep_thread_state()
-            tick(int(np.prod(batch.shape)) if batch.shape else 1, device)
-
-        call = buffer_callback(callback, (), has_side_effect=True, vmap_method="expand_dims")
-        return lambda x: call(x) and None
-
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.manual_axes:
-        devices = int(np.prod([mesh.shape[axis] for axis in mesh.manual_axes]))
-        index = jax.lax.axis_index(mesh.manual_axes)
-        jax.lax.switch(index, [on_device(device) for device in range(devices)], x)
-    else:
-        on_device(0)(x)
-
-
-def _keep_thread_state() -> None:
-    """Stop Python from making and dropping a state for XLA's thread at every call to the host.
-
-    That took 50 µs a call. Python keeps the state for as long as this one claim on it stands.
-    """
-    if not hasattr(_thread, "kept"):
-        _thread.kept = True
-        ctypes.pythonapi.PyGILState_Ensure()
+    keep(probe(sum(leaf[(0,) * leaf.ndim].astype(float) for leaf in leaves)))
+    returned = True
 
 
 def _inside_compiled_loop() -> bool:
@@ -126,7 +94,7 @@ def _floor() -> float:
         tick = functools.partial(ticks.tick, Source("value", in_loop=True, floor=0.0))
 
         def body(_: int, x: jax.Array) -> jax.Array:
-            _call_host(tick, x)
+            call_host(tick, x, declare=True)
             return x + 1
 
         loop = jax.jit(lambda x: jax.lax.fori_loop(0, _FLOOR_TICKS, body, x))
