@@ -6,11 +6,11 @@ Run it with no argument for all seven, or with the names of some.
 import sys
 
 import jax
-from harness import unseen_terminal
+from harness import paired_ratio, unseen_terminal
 from numpyro.infer import NUTS
 from posteriors import NAMES, load
 from timing import against_bare_loop, sized_for_comparison
-from workloads import KEY
+from workloads import KEY, BareLoop
 
 import leapwatch as lw
 
@@ -18,7 +18,22 @@ MAX_ERROR, MAX_OVERHEAD = 0.25, 1.05
 COLUMNS = (
     "Posterior", "Worst mean, in sd", "Gradient", "Gradients an iteration", "Initialising (s)",
     "Compiling (s)", "Warmup (s)", "Sampling (s)", "Sampling ÷ bare loop",
+    "Bare loop's variants ÷ itself",
 )  # fmt: skip
+
+
+def compilers_luck(kernel, args, state):
+    """The least and the most that one to three spare counters do to the bare loop's time."""
+    plain = BareLoop(kernel, args)
+    iterations = plain.iterations_for(state, 0.1)
+
+    def timer(loop):
+        loop(state, 1)
+        return lambda: loop(state, iterations)[0]
+
+    variants = (BareLoop(kernel, args, spare) for spare in (1, 2, 3))
+    ratios = [paired_ratio(timer(variant), timer(plain), 31) for variant in variants]
+    return f"{min(ratios):.2f}–{max(ratios):.2f}"
 
 
 def measure(name):
@@ -35,7 +50,9 @@ def measure(name):
     phases = ("init", "compile", "warmup", "sampling")
     spent = [f"{getattr(timing, f'{phase}_seconds'):.2f}" for phase in phases]
     cost = str(timing.gradient), f"{timing.gradients_per_iteration:.0f}"
-    print(f"| {' | '.join([name, f'{error:.2f}', *cost, *spent, f'{overhead:.2f}'])} |", flush=True)
+    luck = compilers_luck(kernel, posterior.args, one.post_warmup_state)
+    cells = name, f"{error:.2f}", *cost, *spent, f"{overhead:.2f}", luck
+    print(f"| {' | '.join(cells)} |", flush=True)
     return error <= MAX_ERROR and overhead <= MAX_OVERHEAD
 
 

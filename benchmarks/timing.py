@@ -31,6 +31,8 @@ MODELS = {
     "50 µs": lambda: (logistic, logistic_data(5000)),
     "2 ms": lambda: (recursion, recursion_data(85_000)),
 }
+# The least and the most for reported ÷ true, and the most for run time ÷ unwrapped.
+WRAPPER_TARGETS = {"2 ms": (0.9, 1.1, 1.05), "50 µs": (0.75, 1.35, 1.35), "1 µs": (None,) * 3}
 
 
 def warmed_up(model, args):
@@ -129,8 +131,7 @@ def plain_run(model, args, state, iterations):
 
 
 def wrapper(table):
-    targets = {"2 ms": (0.9, 1.1, 1.05), "50 µs": (0.75, 1.35, 1.35), "1 µs": (None, None, None)}
-    for name, (low, high, slowdown) in targets.items():
+    for name, (low, high, slowdown) in WRAPPER_TARGETS.items():
         model, args = MODELS[name]()
         mcmc, _ = warmed_up(model, args)
         # A callback at each gradient makes the cheapest model many times slower.
@@ -162,21 +163,21 @@ def run_with_bar(model, args, state, iterations):
 
 def wrapper_under_numpyros_bar(table):
     """NumPyro's bar goes back to Python after each iteration, which the wrapper cannot see."""
-    for make in MODELS.values():
-        model, args = make()
+    for name, (_, high, most) in WRAPPER_TARGETS.items():
+        model, args = MODELS[name]()
         mcmc, bare = warmed_up(model, args)
         wrapped, iterations = lw.timed(model), min(mcmc.num_samples, 1000)
         runs = (
             run_with_bar(each, args, mcmc.post_warmup_state, iterations)
             for each in (wrapped, model)
         )
-        slowdown = paired_ratio(*runs)
+        slowdown = paired_ratio(*runs, PAIRS)
         taken, gradients = bare()
         found, truth = wrapped.timing.gradient, taken / gradients
         label = f"wrapper under NumPyro's bar, {lw.Estimate(truth, 0, 0, True)} gradient"
         table.row(f"{label}: reported ÷ true", found.seconds / truth)
-        table.row(f"{label}: run time ÷ unwrapped", slowdown)
-        must = 1 if found.seconds > 1.35 * truth else None
+        table.row(f"{label}: run time ÷ unwrapped", slowdown, high=most)
+        must = 1 if found.seconds > (high or 1.35) * truth else None
         table.row(f"{label}: marked as a bound (1 is yes)", found.is_upper_bound, must, must)
 
 

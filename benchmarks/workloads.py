@@ -49,22 +49,25 @@ def wide(dimensions):
 
 
 class BareLoop:
-    """The kernel's iterations in one compiled call that keeps nothing but a count of gradients."""
+    """The kernel's iterations in one compiled call that keeps nothing but a count of gradients.
 
-    def __init__(self, kernel, args):
+    ``spare`` more counters add next to no work, but give XLA a slightly different program.
+    """
+
+    def __init__(self, kernel, args, spare=0):
         def run(state, iterations):
             def step(_, carry):
                 state = kernel.sample(carry[0], args, {})
-                return state, carry[1] + state.num_steps
+                return state, [n + state.num_steps * (i + 1) for i, n in enumerate(carry[1])]
 
-            return jax.lax.fori_loop(0, iterations, step, (state, 0))
+            return jax.lax.fori_loop(0, iterations, step, (state, [0] * (1 + spare)))
 
         self._run = jax.jit(run)
 
     def __call__(self, state, iterations):
         """The seconds and the gradients that these iterations take. Call it once to compile."""
         start = time.perf_counter()
-        _, gradients = jax.block_until_ready(self._run(state, iterations))
+        _, (gradients, *_) = jax.block_until_ready(self._run(state, iterations))
         return time.perf_counter() - start, int(gradients)
 
     def iterations_for(self, state, duration):
