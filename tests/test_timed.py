@@ -226,6 +226,39 @@ def test_a_density_is_timed_in_a_users_own_blackjax_loop(steady_clock):
     assert wrapped.timing.gradient.count == pytest.approx(200, abs=3)
 
 
+def numpyro_loop(density, from_python):
+    sizes = {"num_warmup": 10, "num_samples": 10, "progress_bar": from_python}
+    infer.MCMC(short_hmc(potential_fn=density), **sizes).run(KEY, init_params=X)
+
+
+def blackjax_loop(density, from_python):
+    hmc = blackjax.hmc(lambda x: -density(x), 0.3, jnp.ones(3), num_integration_steps=4)
+    if not from_python:
+        blackjax.util.run_inference_algorithm(KEY, hmc, 20, initial_position=X)
+        return
+    step, state = jax.jit(hmc.step), hmc.init(X)
+    for key in jax.random.split(KEY, 20):
+        state, _ = step(key, state)
+
+
+@pytest.mark.parametrize("loop", [numpyro_loop, blackjax_loop])
+@pytest.mark.parametrize(
+    ("from_python", "seconds", "is_bound"),
+    [(False, 2e-3, False), (True, 2e-3, True), (True, 0.05, False)],
+)
+def test_a_kernel_stepped_from_python_gives_a_bound_unless_the_model_is_slow(
+    loop, from_python, seconds, is_bound, monkeypatch
+):
+    monkeypatch.delenv("CI", raising=False)
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+    monkeypatch.setattr(clock, "now", itertools.count(1000.0, seconds).__next__)
+    monkeypatch.setattr(tap, "_floor", lambda: 1e-5)
+    wrapped = lw.timed_density(bowl, progress_bar=False)
+    loop(wrapped, from_python)
+    assert wrapped.timing.gradient.seconds == pytest.approx(seconds)
+    assert wrapped.timing.gradient.is_upper_bound == is_bound
+
+
 def test_it_stays_an_ordinary_model():
     wrapped = lw.timed(normal)
     assert_identical(*(infer.Predictive(m, num_samples=3)(KEY) for m in (wrapped, normal)))

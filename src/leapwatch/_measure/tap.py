@@ -14,6 +14,9 @@ from leapwatch._estimate.timing import Unit
 from leapwatch._measure.host_call import call_host, keep
 
 _LOOPS = {"while_loop", "scan", "fori_loop"}
+_KERNELS = ("numpyro.infer.hmc", "blackjax.mcmc.")
+# What Python may take between two iterations. NumPyro's bar takes up to about half of this.
+_PYTHON_SECONDS = 2e-3
 _FLOOR_TICKS = 300
 
 
@@ -49,13 +52,14 @@ def tap(inputs: Any, ticks: Ticks, *, plain: bool) -> None:
     # JAX cannot lower this kind of callback for a TPU.
     if not leaves or jax.default_backend() == "tpu":
         return
-    in_loop, returned = _inside_compiled_loop(), False
+    in_loop, stepped = _surroundings()
+    returned = False
 
     def emit(unit: Unit, x: jax.Array) -> None:
         if not is_traced(x):
             ticks.tick(Source(unit, in_loop=False, floor=0.0))
             return
-        source = Source(unit, in_loop, _floor())
+        source = Source(unit, in_loop, _floor() + stepped * _PYTHON_SECONDS)
         ticks.traced()
         # If we have returned, JAX is differentiating a finished trace, as in grad(jit(f)). It
         # would then be free to prune or to repeat a call that it does not know to be an effect.
@@ -78,11 +82,16 @@ def tap(inputs: Any, ticks: Ticks, *, plain: bool) -> None:
     returned = True
 
 
-def _inside_compiled_loop() -> bool:
-    return any(
-        frame.f_code.co_name in _LOOPS and frame.f_globals.get("__name__", "").startswith("jax.")
-        for frame, _ in traceback.walk_stack(None)
-    )
+def _surroundings() -> tuple[bool, bool]:
+    """Whether we are in a compiled loop, and whether in a kernel that has no such loop round it."""
+    in_loop = stepped = False
+    for frame, _ in traceback.walk_stack(None):
+        module = frame.f_globals.get("__name__", "")
+        if frame.f_code.co_name in _LOOPS and module.startswith("jax."):
+            in_loop, stepped = True, False
+        elif module.startswith(_KERNELS):
+            stepped = True
+    return in_loop, stepped
 
 
 @functools.cache
