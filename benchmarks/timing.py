@@ -26,6 +26,8 @@ import leapwatch as lw
 
 RUN_SECONDS = 2.5
 PAIRS = 7
+# Single pairs differ by 20% on a shared machine, and it takes this many to judge a target of 5%.
+DRIVER_PAIRS = 21
 MODELS = {
     "1 µs": lambda: (eight_schools, SCHOOLS),
     "50 µs": lambda: (logistic, logistic_data(5000)),
@@ -59,7 +61,7 @@ def sampling_time(mcmc, args):
 def against_bare_loop(mcmc, args, bare):
     """The medians of: the true cost, reported ÷ true, and our time ÷ the bare loop's."""
     rows = []
-    for ours, (taken, gradients) in in_turn(lambda: sampling_time(mcmc, args), bare, PAIRS):
+    for ours, (taken, gradients) in in_turn(lambda: sampling_time(mcmc, args), bare, DRIVER_PAIRS):
         truth = taken / gradients
         rows.append((truth, mcmc.timing.gradient.seconds / truth, ours / taken))
     return map(statistics.median, zip(*rows, strict=True))
