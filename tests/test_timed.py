@@ -37,6 +37,13 @@ def steady_clock(monkeypatch):
     monkeypatch.setattr(tap, "_floor", functools.cache(tap._floor.__wrapped__))
 
 
+@pytest.fixture
+def numpyros_bar(monkeypatch):
+    """NumPyro hides its bar when either of these is set."""
+    monkeypatch.delenv("CI", raising=False)
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+
+
 @lw.timed
 def decorated(y=Y):
     """One location."""
@@ -148,9 +155,8 @@ def test_a_model_is_timed_under_plain_mcmc(method, capsys, steady_clock):
     assert "leapwatch_timing" in lw.to_arviz(mcmc, gradients=False).sample_stats.attrs
 
 
-def test_the_wrappers_line_and_numpyros_bar_leave_each_other_whole(monkeypatch):
-    monkeypatch.delenv("CI", raising=False)
-    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+@pytest.mark.usefixtures("numpyros_bar")
+def test_the_wrappers_line_and_numpyros_bar_leave_each_other_whole():
     wrapped = lw.timed_density(bowl)
     mcmc = infer.MCMC(short_hmc(potential_fn=wrapped), num_warmup=100, num_samples=300)
     with Terminal(columns=120).attached() as terminal:
@@ -241,6 +247,7 @@ def blackjax_loop(density, from_python):
         state, _ = step(key, state)
 
 
+@pytest.mark.usefixtures("numpyros_bar")
 @pytest.mark.parametrize("loop", [numpyro_loop, blackjax_loop])
 @pytest.mark.parametrize(
     ("from_python", "seconds", "is_bound"),
@@ -249,8 +256,6 @@ def blackjax_loop(density, from_python):
 def test_a_kernel_stepped_from_python_gives_a_bound_unless_the_model_is_slow(
     loop, from_python, seconds, is_bound, monkeypatch
 ):
-    monkeypatch.delenv("CI", raising=False)
-    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     monkeypatch.setattr(clock, "now", itertools.count(1000.0, seconds).__next__)
     monkeypatch.setattr(tap, "_floor", lambda: 1e-5)
     wrapped = lw.timed_density(bowl, progress_bar=False)
