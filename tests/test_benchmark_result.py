@@ -49,7 +49,7 @@ RESULT = Benchmark(
 
 
 def test_json_keeps_its_format():
-    fixture = json.loads((Path(__file__).parent / "benchmark_format_1.json").read_text())
+    fixture = json.loads((Path(__file__).parent / "stored/benchmark_format_1.json").read_text())
     written = json.loads(RESULT.to_json())
     fixture["findings"][0]["message"] = RESULT.findings[0].message
     assert written == fixture
