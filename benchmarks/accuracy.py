@@ -6,13 +6,13 @@ Run it with no argument for all seven, or with the names of some.
 import sys
 
 import jax
-from harness import paired_ratio, unseen_terminal
 from numpyro.infer import NUTS
-from posteriors import NAMES, load
 from timing import against_bare_loop, sized_for_comparison
-from workloads import KEY, BareLoop
 
 import leapwatch as lw
+from benchmarks.harness import paired_ratio, unseen_terminal
+from benchmarks.posteriors import NAMES, load
+from benchmarks.workloads import KEY, BareLoop
 
 MAX_ERROR, MAX_OVERHEAD = 0.25, 1.05
 COLUMNS = (

@@ -1,4 +1,4 @@
-"""The long evaluations of `lw.check`: `python benchmarks/check.py [part ...]`.
+"""The long evaluations of `lw.check`: `python -m benchmarks.check [part ...]`.
 
 The parts are `faults`, `sound`, `posteriordb`, `dimension` and `time`; by default all run.
 """
@@ -7,20 +7,15 @@ import os
 import statistics
 import subprocess
 import sys
-from pathlib import Path
 from unittest import mock
 
 import jax
-import posteriors
-from harness import Table, paired_ratio
 
 import leapwatch as lw
-from leapwatch._explain.checks.target import Target
-
-TESTS = Path(__file__).resolve().parents[1] / "tests"
-sys.path.insert(0, str(TESTS))
-
-from check_models import FAULTY, SOUND  # noqa: E402
+from benchmarks import posteriors
+from benchmarks.harness import Table, paired_ratio
+from leapwatch._check.target import Target
+from tests.models.check import FAULTY, SOUND
 
 SEEDS = range(5)
 
@@ -29,7 +24,7 @@ FIRST_CALL = """
 import time, jax
 from numpyro.infer import MCMC, NUTS
 from leapwatch import check
-from check_models import SCHOOLS, schools
+from tests.models.check import SCHOOLS, schools
 key = jax.random.key(0)
 start = time.perf_counter()
 {}
@@ -93,7 +88,7 @@ def time(table):
 
     def first_call(work):
         command = [sys.executable, "-c", FIRST_CALL.format(work)]
-        done = subprocess.run(command, cwd=TESTS, env=uncached, capture_output=True, check=True)
+        done = subprocess.run(command, env=uncached, capture_output=True, check=True)
         seconds[work].append(float(done.stdout))
         return seconds[work][-1]
 

@@ -1,17 +1,13 @@
-"""How often `lw.diagnose` is right: `python benchmarks/diagnosis.py [part or model ...]`.
+"""How often `lw.diagnose` is right: `python -m benchmarks.diagnosis [part or model ...]`.
 
 The parts are `faults`, `held-out` and `healthy`; by default all of them run. A model's name, as in
 tests/diagnose_models.py, runs that model alone.
 """
 
 import sys
-from pathlib import Path
 
-from harness import Table
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-
-from diagnose_models import FAULTY, HEALTHY, HELD_OUT
+from benchmarks.harness import Table
+from tests.models.diagnose import FAULTY, HEALTHY, HELD_OUT
 
 SEEDS = range(10)
 HEALTHY_SEEDS = range(9)

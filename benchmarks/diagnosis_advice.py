@@ -1,20 +1,16 @@
-"""Whether the advice of `lw.diagnose` works: `python benchmarks/diagnosis_advice.py [model ...]`.
+"""Whether the advice of `lw.diagnose` works: `python -m benchmarks.diagnosis_advice [model ...]`.
 
 Each model is sampled, the top finding's advice is taken, and it is sampled again with another seed.
 """
 
 import sys
-from pathlib import Path
 
 import arviz as az
-import posteriors
-from harness import Table
 
 import leapwatch as lw
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-
-from diagnose_models import FAULTY, HELD_OUT, Case
+from benchmarks import posteriors
+from benchmarks.harness import Table
+from tests.models.diagnose import FAULTY, HELD_OUT, Case
 
 
 def from_posteriordb(name, kind, **sizes):

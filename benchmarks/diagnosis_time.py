@@ -1,4 +1,4 @@
-"""What `lw.diagnose` costs: `python benchmarks/diagnosis_time.py [summary] [scaling] [memory]`.
+"""What `lw.diagnose` costs: `python -m benchmarks.diagnosis_time [summary] [scaling] [memory]`.
 
 The trace has 4 × 1000 draws of a normal with one ridge in it, so that no analysis is cut short.
 Times are the process's CPU seconds. Set OPENBLAS_NUM_THREADS=1, or waiting threads count too.
@@ -7,17 +7,13 @@ Times are the process's CPU seconds. Set OPENBLAS_NUM_THREADS=1, or waiting thre
 import sys
 import time
 import tracemalloc
-from pathlib import Path
 
 import arviz as az
 import numpy as np
-from harness import Table, paired_ratio
 
 import leapwatch as lw
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-
-from diagnose_traces import kinds, trace
+from benchmarks.harness import Table, paired_ratio
+from tests.models.traces import kinds, trace
 
 
 def ridge_trace(size, draws=1000):

@@ -13,10 +13,12 @@ import time
 from pathlib import Path
 
 import jax
-from harness import Table, paired_ratio, unseen_terminal
 from memory import in_fresh_process
 from numpyro import infer
-from workloads import (
+
+import leapwatch as lw
+from benchmarks.harness import Table, paired_ratio, unseen_terminal
+from benchmarks.workloads import (
     KEY,
     logistic,
     logistic_data,
@@ -25,8 +27,6 @@ from workloads import (
     seconds_without_compiling,
     wide,
 )
-
-import leapwatch as lw
 
 PAIRS = 3
 CHAINS = {"num_warmup": 1000, "num_samples": 1000, "num_chains": 4}
@@ -58,7 +58,7 @@ def parallel(table):
     for name, (devices, target) in rivals.items():
         flags = {"XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        command = [sys.executable, __file__, "--serve"]
+        command = [sys.executable, "-m", "benchmarks.long_runs", "--serve"]
         with subprocess.Popen(command, env=os.environ | flags, **pipes) as rival:
 
             def theirs(rival=rival):

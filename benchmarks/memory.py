@@ -8,16 +8,16 @@ import sys
 from pathlib import Path
 
 import jax
-from harness import seconds
 from numpyro.infer import NUTS
-from posteriors import eight_schools
-from workloads import KEY, SCHOOLS, wide
 
 import leapwatch as lw
+from benchmarks.harness import seconds
+from benchmarks.posteriors import eight_schools
+from benchmarks.workloads import KEY, SCHOOLS, wide
 
 
 def in_fresh_process(function, **arguments):
-    command = [sys.executable, __file__, function, json.dumps(arguments)]
+    command = [sys.executable, "-m", "benchmarks.memory", function, json.dumps(arguments)]
     return json.loads(subprocess.check_output(command))
 
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from harness import Table, paired_ratio, seconds
 from numpyro.infer.util import initialize_model
 
 import leapwatch as lw
+from benchmarks.harness import Table, paired_ratio, seconds
 
 COLUMNS = 25
 # Sized for gradients near 50 µs and 2 ms on two CPU cores.

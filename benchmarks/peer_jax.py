@@ -6,10 +6,11 @@ import sys
 import jax
 import numpy as np
 import numpyro
-from harness import serve_peer
 from numpyro import infer
-from posteriors import load
-from workloads import seconds_without_compiling
+
+from benchmarks.harness import serve_peer
+from benchmarks.posteriors import load
+from benchmarks.workloads import seconds_without_compiling
 
 
 def leapwatch(posterior, chains, warmup, draws, progress, gradients):

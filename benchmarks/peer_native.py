@@ -8,7 +8,8 @@ import time
 from pathlib import Path
 
 import numpy as np
-from harness import DATABASE, seconds, serve_peer
+
+from benchmarks.harness import DATABASE, seconds, serve_peer
 
 FOLDERS = {
     "eight_schools": "eight_schools-eight_schools_noncentered",

@@ -12,22 +12,21 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
-from harness import Table, paired_ratio, pseudo_terminal
 from peer_native import FOLDERS
-from posteriors import NAMES
 
-HERE = Path(__file__).parent
+from benchmarks.harness import Table, paired_ratio, pseudo_terminal
+from benchmarks.posteriors import NAMES
+
 # For each contestant: its script, its name there, and whether it shows progress.
 CONTESTANTS = {
-    "leapwatch": ("peer_jax.py", "leapwatch", True),
-    "NumPyro": ("peer_jax.py", "numpyro", True),
-    "NumPyro, no bar": ("peer_jax.py", "numpyro", False),
-    "NumPyro, 4 devices": ("peer_jax.py", "devices", True),
-    "BlackJAX": ("peer_jax.py", "blackjax", False),
-    "nutpie": ("peer_native.py", "nutpie", True),
-    "CmdStan": ("peer_native.py", "cmdstan", True),
+    "leapwatch": ("peer_jax", "leapwatch", True),
+    "NumPyro": ("peer_jax", "numpyro", True),
+    "NumPyro, no bar": ("peer_jax", "numpyro", False),
+    "NumPyro, 4 devices": ("peer_jax", "devices", True),
+    "BlackJAX": ("peer_jax", "blackjax", False),
+    "nutpie": ("peer_native", "nutpie", True),
+    "CmdStan": ("peer_native", "cmdstan", True),
 }
 RIVALS = ("NumPyro", "NumPyro, no bar")
 PROBES = {"nutpie": "import nutpie, pymc", "CmdStan": "import cmdstanpy; cmdstanpy.cmdstan_path()"}
@@ -38,7 +37,7 @@ def fresh(contestant, posterior, task, cache=None):
     script, tool, progress = CONTESTANTS[contestant]
     task = {"progress": progress, "iterations": options.iterations, **task}
     python = options.native_python if contestant in PROBES else sys.executable
-    command = [python, HERE / script, tool, posterior, json.dumps(task)]
+    command = [python, "-m", f"benchmarks.{script}", tool, posterior, json.dumps(task)]
     with tempfile.TemporaryDirectory() as empty, pseudo_terminal() as (stream, shown):
         env = os.environ | {
             "PYTENSOR_FLAGS": f"base_compiledir={empty}",

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from harness import DATABASE
 from jax.experimental.ode import odeint
 from numpyro.distributions import constraints
 from numpyro.infer import init_to_median
+
+from benchmarks.harness import DATABASE
 
 
 def eight_schools(sigma, y):

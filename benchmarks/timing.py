@@ -8,11 +8,13 @@ import sys
 import time
 
 import jax
-from harness import Table, in_turn, paired_ratio, seconds, unseen_terminal
 from memory import in_fresh_process
 from numpyro import infer
-from posteriors import eight_schools
-from workloads import (
+
+import leapwatch as lw
+from benchmarks.harness import Table, in_turn, paired_ratio, seconds, unseen_terminal
+from benchmarks.posteriors import eight_schools
+from benchmarks.workloads import (
     KEY,
     SCHOOLS,
     BareLoop,
@@ -21,8 +23,6 @@ from workloads import (
     recursion,
     recursion_data,
 )
-
-import leapwatch as lw
 
 RUN_SECONDS = 2.5
 PAIRS = 7

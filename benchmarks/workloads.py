@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from harness import seconds
+
+from benchmarks.harness import seconds
 
 KEY = jax.random.key(0)
 SCHOOLS = (

@@ -6,7 +6,7 @@ import jax
 import pytest
 from hypothesis import settings
 
-from leapwatch._estimate import clock
+from leapwatch._timing import clock
 
 os.environ["MPLBACKEND"] = "agg"
 # A shell makes its background jobs ignore Ctrl-C, and our subprocesses would inherit that.

@@ -3,35 +3,41 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from leapwatch._estimate.progress import Progress, StopSampling
-from leapwatch._estimate.running import Estimate
-from leapwatch._estimate.timing import Timing
-from leapwatch._explain.report import Finding, Report
-from leapwatch._export import open_trace, to_arviz
-from leapwatch._mcmc import MCMC
-from leapwatch._stoppers import DivergenceLimit, TimeLimit
-from leapwatch._timed import timed, timed_density
+from leapwatch._pickles import _unpickle  # noqa: F401
+from leapwatch._report.report import Finding, Report
+from leapwatch._sampling.mcmc import MCMC
+from leapwatch._sampling.stoppers import DivergenceLimit, TimeLimit
+from leapwatch._timing.progress import Progress, StopSampling
+from leapwatch._timing.running import Estimate
+from leapwatch._timing.timing import Timing
+from leapwatch._trace.api import open_trace, to_arviz
+from leapwatch._wrapper.timed import timed, timed_density
 
 if TYPE_CHECKING:
-    from leapwatch._benchmark import benchmark
-    from leapwatch._blackjax import run_blackjax
-    from leapwatch._diagnose import diagnose, gradient_summary
-    from leapwatch._explain.check import check
-    from leapwatch._plots import plot_gradient_norm, plot_gradients, plot_timing, plot_trajectory
-    from leapwatch._replay import replay
+    from leapwatch._benchmark.api import benchmark
+    from leapwatch._check.api import check
+    from leapwatch._diagnose.api import diagnose, gradient_summary
+    from leapwatch._plots.api import (
+        plot_gradient_norm,
+        plot_gradients,
+        plot_timing,
+        plot_trajectory,
+    )
+    from leapwatch._replay.api import replay
+    from leapwatch._sampling.blackjax import run_blackjax
 
 # What sampling does not need is imported at first use, to keep `import leapwatch` quick.
 _ON_DEMAND = {
-    "benchmark": "_benchmark",
-    "check": "_explain.check",
-    "diagnose": "_diagnose",
-    "gradient_summary": "_diagnose",
-    "plot_gradient_norm": "_plots",
-    "plot_gradients": "_plots",
-    "plot_timing": "_plots",
-    "plot_trajectory": "_plots",
-    "replay": "_replay",
-    "run_blackjax": "_blackjax",
+    "benchmark": "_benchmark.api",
+    "check": "_check.api",
+    "diagnose": "_diagnose.api",
+    "gradient_summary": "_diagnose.api",
+    "plot_gradient_norm": "_plots.api",
+    "plot_gradients": "_plots.api",
+    "plot_timing": "_plots.api",
+    "plot_trajectory": "_plots.api",
+    "replay": "_replay.api",
+    "run_blackjax": "_sampling.blackjax",
 }
 
 __all__ = [

@@ -7,12 +7,12 @@ from unittest import mock
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from models import KEY, assert_identical, normal
 from numpyro import infer
 
 import leapwatch as lw
-from leapwatch._estimate import clock
-from leapwatch._estimate.ticks import Ticks
+from leapwatch._timing import clock
+from leapwatch._timing.ticks import Ticks
+from tests.models.small import KEY, assert_identical, normal
 
 SIZES = {"num_warmup": 30, "num_samples": 20, "progress_bar": False}
 

@@ -1,14 +1,12 @@
 """A trace's attributes: the format version, the timing and the names of renamed sites."""
 
-import dataclasses
 import json
 from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from typing import Any
 
-from leapwatch._estimate.running import Estimate
-from leapwatch._estimate.timing import Timing
-from leapwatch._measure.recording import Recording
+from leapwatch._driver.recording import Recording
+from leapwatch._timing.timing import Timing, timing_from_json, timing_to_json
 
 TRACE_FORMAT = 1
 
@@ -18,14 +16,8 @@ def variable_name(site: str) -> str:
     return site.replace("/", "::")
 
 
-def timing_to_json(timing: Timing) -> str:
-    return json.dumps(dataclasses.asdict(timing))
-
-
-def timing_from_json(text: str) -> Timing:
-    fields = json.loads(text)
-    estimates = {k: Estimate(**v) for k, v in fields.items() if isinstance(v, dict)}
-    return Timing(**(fields | estimates))
+def renamed(by_site: Mapping[str, Any]) -> dict[str, Any]:
+    return {variable_name(site): value for site, value in by_site.items()}
 
 
 def write_attributes(recording: Recording, sites: Iterable[str]) -> dict[str, Any]:
@@ -45,8 +37,8 @@ def write_attributes(recording: Recording, sites: Iterable[str]) -> dict[str, An
         attrs["seconds_per_gradient"] = timing.gradient.seconds
     if not recording.finished:
         attrs["stop_reason"] = recording.stop_reason or "not finished"
-    if renamed := {variable_name(site): site for site in sites if variable_name(site) != site}:
-        attrs["leapwatch_site_names"] = json.dumps(renamed)
+    if changed := {variable_name(site): site for site in sites if variable_name(site) != site}:
+        attrs["leapwatch_site_names"] = json.dumps(changed)
     return attrs
 
 

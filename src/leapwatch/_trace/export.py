@@ -3,18 +3,19 @@
 import contextlib
 import json
 import warnings
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import arviz as az
 import numpy as np
 import xarray as xr
 
-from leapwatch._estimate.progress import Groups
-from leapwatch._measure.numpyro_stock import STAT_NAMES
-from leapwatch._measure.recording import Recording
-from leapwatch._trace.arviz_versions import constant_dataset, make_trace
-from leapwatch._trace.attributes import variable_name, write_attributes
+from leapwatch._backends.numpyro.stock import STAT_NAMES
+from leapwatch._compat.arviz import Trace, constant_dataset, make_trace
+from leapwatch._driver.recording import Recording
+from leapwatch._trace.attributes import renamed, variable_name, write_attributes
+from leapwatch._trace.labels import Labels
+from leapwatch._types import Groups
 
 _GROUP_NAMES = {
     "draws": "posterior",
@@ -32,10 +33,6 @@ _DESCRIPTIONS = {
     "n_divergences": f"Divergences {_SINCE_LAST}.",
     "gradient_norm": "Euclidean norm of the gradient over all sites, in unconstrained space.",
 }
-
-
-def renamed(by_site: Mapping[str, Any]) -> dict[str, Any]:
-    return {variable_name(site): value for site, value in by_site.items()}
 
 
 @contextlib.contextmanager
@@ -60,7 +57,7 @@ def plain_groups(
 
 def build_trace(
     recording: Recording, groups: dict[str, xr.Dataset], sites: list[str] | None = None
-) -> Any:
+) -> Trace:
     """Add our groups to ``groups``, whose posterior lends its dimensions and coordinates.
 
     With ``sites``, only those keep their gradients.
@@ -68,7 +65,7 @@ def build_trace(
     table = recording.tables["sampling"]
     chains = table.common_chains()
     sampled = table.block(chains)
-    labels = _Labels(groups["posterior"])
+    labels = Labels(groups["posterior"])
     for name, group in groups.items():
         if (
             "chain" in group.dims
@@ -95,39 +92,8 @@ def build_trace(
     return make_trace(first | groups, attrs)
 
 
-class _Labels:
-    """Names dimensions and coordinates the way that the posterior does."""
-
-    def __init__(self, posterior: xr.Dataset) -> None:
-        self._posterior = posterior
-        self._origin = int(posterior["chain"][0]) if "chain" in posterior.coords else 0
-
-    def numbers(self, indices: Any) -> np.ndarray:
-        return np.asarray(indices, int) + self._origin
-
-    def dataset(
-        self, arrays: Mapping[str, np.ndarray], chains: list[int], lead: tuple[str, ...], kind: str
-    ) -> xr.Dataset:
-        variables = {}
-        coords: dict[Hashable, np.ndarray] = {"chain": self.numbers(chains)}
-        for name, array in renamed(arrays).items():
-            shape, like = array.shape[len(lead) :], self._posterior.data_vars.get(name)
-            if kind != "stat" and like is not None and like.shape[2:] == shape:
-                dims = like.dims[2:]
-                coords.update({dim: like[dim].values for dim in dims})
-            else:
-                # A simplex or a Cholesky factor has fewer free coordinates than entries.
-                stem = name if kind == "stat" else f"{name}_unconstrained"
-                dims = tuple(f"{stem}_dim_{i}" for i in range(len(shape)))
-                coords.update({d: self.numbers(range(n)) for d, n in zip(dims, shape, strict=True)})
-            if "draw" in lead:
-                coords["draw"] = self.numbers(np.arange(array.shape[1]))
-            variables[name] = ((*lead, *dims), array)
-        return xr.Dataset(variables, coords)
-
-
 def _phase_groups(
-    rows: Groups, chains: list[int], labels: _Labels, sites: list[str] | None
+    rows: Groups, chains: list[int], labels: Labels, sites: list[str] | None
 ) -> dict[str, xr.Dataset]:
     groups = {}
     for ours, name in _GROUP_NAMES.items():
@@ -143,7 +109,7 @@ def _phase_groups(
     return groups
 
 
-def _stats_group(rows: Groups, chains: list[int], labels: _Labels) -> xr.Dataset:
+def _stats_group(rows: Groups, chains: list[int], labels: Labels) -> xr.Dataset:
     stats = dict(rows.get("stats", {}))
     for name, array in rows.get("extra", {}).items():
         # A field with a slash is one leaf of a nested field, which has no place in a trace.
@@ -155,7 +121,7 @@ def _stats_group(rows: Groups, chains: list[int], labels: _Labels) -> xr.Dataset
     return group
 
 
-def _mass_groups(masses: list[Groups], chains: list[int], labels: _Labels) -> dict[str, xr.Dataset]:
+def _mass_groups(masses: list[Groups], chains: list[int], labels: Labels) -> dict[str, xr.Dataset]:
     def stacked(kind: str) -> dict[str, np.ndarray]:
         names = masses[0].get(kind, {}) if masses else {}
         return {name: np.stack([masses[chain][kind][name] for chain in chains]) for name in names}

@@ -1,6 +1,5 @@
 """The groups that ``arviz.from_numpyro`` gives, for whatever draws a run has finished."""
 
-import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,11 +9,11 @@ import numpyro.infer
 import xarray as xr
 from numpyro.primitives import Messenger
 
-from leapwatch._measure.numpyro_private import stand_in
-from leapwatch._measure.wrapper import untimed
-from leapwatch._trace.arviz_versions import groups_of
-from leapwatch._trace.attributes import variable_name
-from leapwatch._trace.export import few_draws_allowed, renamed
+from leapwatch._compat.arviz import groups_of
+from leapwatch._compat.numpyro import with_draws
+from leapwatch._trace.attributes import renamed, variable_name
+from leapwatch._trace.export import few_draws_allowed
+from leapwatch._wrapper.wrapper import untimed
 
 _KEYED_BY_SITE = (
     "dims",
@@ -32,10 +31,10 @@ def numpyro_groups(
     options = {"log_likelihood": False, **options}
     options |= {name: renamed(options[name]) for name in _KEYED_BY_SITE if options.get(name)}
     model = getattr(mcmc.sampler, "model", None)
-    sampler = types.SimpleNamespace(model=model and _with_trace_names(model))
+    model = model and _with_trace_names(model)
     # ArviZ finds the observed data at a draw from the prior, where a model need not be valid.
     with untimed(), few_draws_allowed(), numpyro.validation_enabled(False):
-        trace = az.from_numpyro(stand_in(mcmc, sampler, renamed(draws), chains), **options)
+        trace = az.from_numpyro(with_draws(mcmc, model, renamed(draws), chains), **options)
     return {"posterior": xr.Dataset(), **groups_of(trace)}
 
 

@@ -1,0 +1,31 @@
+"""Checks of the arguments that several public functions share."""
+
+from collections.abc import Mapping
+from numbers import Integral
+
+from numpyro.util import is_prng_key
+
+
+def require_counts(least: int, **counts: object) -> None:
+    for name, count in counts.items():
+        if not (isinstance(count, Integral) and int(count) >= least):
+            raise ValueError(f"{name} must be an integer of at least {least}, not {count!r}.")
+
+
+def require_key(rng_key: object) -> None:
+    if not (hasattr(rng_key, "dtype") and is_prng_key(rng_key)):
+        raise TypeError(f"rng_key must be one PRNG key, like jax.random.key(0), not {rng_key!r}.")
+
+
+def require_model(model: object, model_args: object = ()) -> None:
+    if not callable(model):
+        raise TypeError(
+            f"The model must be a function, not {type(model).__name__}. "
+            "Pass the model itself, without calling it or wrapping it in a kernel."
+        )
+    if not isinstance(model_args, tuple | list):
+        by_name = " For arguments by name, use model_kwargs." * isinstance(model_args, Mapping)
+        raise TypeError(
+            f"model_args must be a tuple, not {type(model_args).__name__}. "
+            f"For a single argument, write model_args=(x,).{by_name}"
+        )

@@ -1,0 +1,1 @@
+"""BlackJAX: a `Kernel` joins an algorithm to its window adaptation."""

@@ -1,0 +1,103 @@
+"""What `benchmark` returns."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from leapwatch._benchmark import table as benchmark_table
+from leapwatch._benchmark.alternatives import Alternative
+from leapwatch._benchmark.rounds import difference
+from leapwatch._benchmark.sites import SiteCost
+from leapwatch._benchmark.verdicts import pick_winner
+from leapwatch._pickles import stored
+from leapwatch._report.report import Finding
+from leapwatch._timing.running import Estimate
+
+FORMAT_VERSION = 1
+
+
+@stored
+@dataclass(frozen=True, repr=False)
+class Benchmark:
+    """What a model costs on its own. It prints as a table and renders in a notebook.
+
+    Attributes:
+        value: Seconds per evaluation of the log-density, in a compiled loop.
+        gradient: Seconds per evaluation of the log-density with its gradient, as a sampler needs.
+        call: Seconds per jitted gradient called from Python, which is what ``timeit`` reports.
+        spread: The standard deviation between rounds of each of these three, by name.
+        trace_seconds: Tracing and lowering the gradient.
+        compile_seconds: Compiling the gradient.
+        peak_bytes: The gradient's working memory, without the data, if the compiler gives it.
+        dimension: The number of unconstrained parameters.
+        dtype: The precision of the log-density.
+        mode: ``"reverse"`` or ``"forward"``.
+        is_finite: Whether the value and the gradient are finite at the point that was timed.
+        environment: The device and the libraries' versions.
+        sites: The cost by site, costliest first.
+        alternatives: The rows of the comparison, led by the model as given.
+        findings: A ``slow-backward`` finding, or none.
+    """
+
+    value: Estimate
+    gradient: Estimate
+    call: Estimate
+    spread: Mapping[str, float]
+    trace_seconds: float
+    compile_seconds: float
+    peak_bytes: int | None
+    dimension: int
+    dtype: str
+    mode: str
+    is_finite: bool
+    environment: Mapping[str, str]
+    sites: tuple[SiteCost, ...] = ()
+    alternatives: tuple[Alternative, ...] = ()
+    findings: tuple[Finding, ...] = ()
+
+    @property
+    def backward(self) -> Estimate:
+        """What the gradient adds to the value."""
+        return difference(self.gradient, self.value)
+
+    @property
+    def dispatch(self) -> Estimate:
+        """What a call from Python adds to the gradient."""
+        return difference(self.call, self.gradient)
+
+    @property
+    def ratio(self) -> float:
+        """The gradient's cost ÷ the value's."""
+        return self.gradient.seconds / self.value.seconds
+
+    @property
+    def winner(self) -> Alternative | None:
+        """The fastest alternative that agrees with the first row, if it is so beyond the noise."""
+        return pick_winner(self.alternatives)[0]
+
+    def to_json(self) -> str:
+        """All of the above as strict JSON, in which an unknown error or spread is ``null``."""
+        derived = {
+            "backward": asdict(self.backward),
+            "dispatch": asdict(self.dispatch),
+            "ratio": self.ratio,
+            "winner": self.winner and self.winner.name,
+        }
+        document = {"format_version": FORMAT_VERSION, **asdict(self), **derived}
+        return json.dumps(_without_infinities(document), indent=2, allow_nan=False)
+
+    def __repr__(self) -> str:
+        return benchmark_table.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return benchmark_table.as_html(self)
+
+
+def _without_infinities(node: Any) -> Any:
+    if isinstance(node, dict):
+        return {key: _without_infinities(value) for key, value in node.items()}
+    if isinstance(node, list | tuple):
+        return [_without_infinities(value) for value in node]
+    return None if isinstance(node, float) and not math.isfinite(node) else node

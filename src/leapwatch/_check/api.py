@@ -1,0 +1,168 @@
+"""`check`: looks for faults in a model's code before any sampling."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro.infer import init_to_sample, init_to_uniform
+
+from leapwatch._arguments import require_key, require_model
+from leapwatch._check import data
+from leapwatch._check.climb import climb
+from leapwatch._check.derivatives import wrong_gradients
+from leapwatch._check.gradients import nonfinite_gradient
+from leapwatch._check.points import Values, draw_points, flat_positions, given_positions
+from leapwatch._check.precision import coarse_floats
+from leapwatch._check.size import HUGE, large_program, program_size
+from leapwatch._check.starts import examine_values, start_test, working_strategy
+from leapwatch._check.target import Point, Target
+from leapwatch._check.values import undefined_at
+from leapwatch._model.arguments import non_array_advice
+from leapwatch._model.model import is_rejection
+from leapwatch._report.report import Finding, Kind, Report
+from leapwatch._wrapper.wrapper import untimed, unwrap
+
+_WORST_FIRST = list(Kind)
+
+
+def check(
+    model: Callable[..., Any],
+    model_args: Sequence[Any] = (),
+    model_kwargs: Mapping[str, Any] | None = None,
+    *,
+    init_strategy: Callable[..., Any] = init_to_uniform,
+    points: Values | Sequence[Values] | None = None,
+    rng_key: jax.Array | None = None,
+) -> Report:
+    """Look for faults in a model's data, density and gradient, without sampling.
+
+    A fault in the model's numbers becomes a finding. Any other error in the model, such as
+    mismatched shapes, is raised as it is.
+
+    Args:
+        model: A NumPyro model.
+        model_args: Its positional arguments, as for ``mcmc.run``.
+        model_kwargs: Its keyword arguments.
+        init_strategy: The one that you give to ``NUTS``.
+        points: Further places to look, as constrained values by site name: a dict, a list of
+            dicts, or stacked draws such as ``mcmc.get_samples()``.
+        rng_key: Chooses the random points. By default they are the same at every call.
+
+    Returns:
+        A report whose findings lead with the root cause, and are empty for a sound model.
+    """
+    require_model(model, model_args)
+    _validate(init_strategy, rng_key)
+    arguments = unwrap(model), tuple(model_args), model_kwargs or {}
+    rng = np.random.default_rng(0 if rng_key is None else np.asarray(jax.random.key_data(rng_key)))
+    with untimed(), _expecting_bad_numbers():
+        try:
+            target = Target(*arguments)
+        except (ValueError, TypeError, AttributeError) as error:
+            if isinstance(error, ValueError) and is_rejection(error):
+                return Report((data.rejected_constant(error, *arguments),), "code")
+            if advice := non_array_advice(*arguments):
+                error.add_note(advice)
+            raise
+        positions = [] if points is None else given_positions(target, points, rng)
+        size = program_size(target)
+        findings = [large_program(target, size)]
+        summary = f"Dimension {target.size:,}, {target.dtype}, {size:,} traced operations."
+        for plate in target.subsampled:
+            summary += f' Plate "{plate}" was checked whole; to subsample it you need HMCECS.'
+        if size > HUGE:
+            summary += " That is too many to compile quickly, so its numbers were not checked."
+        else:
+            findings += _examine(target, init_strategy, [target.at(x) for x in positions], rng)
+            if target.needs_forward_mode:
+                summary += " NUTS needs forward_mode_differentiation=True for its while loop."
+    found = _ranked(findings)
+    if not found:
+        return Report(summary=(summary,))
+    return Report(found, "compile" if found[0].kind == Kind.COMPILE else "code", (summary,))
+
+
+def check_at(
+    model: Callable[..., Any],
+    model_args: Sequence[Any],
+    model_kwargs: Mapping[str, Any] | None,
+    positions: Values,
+) -> tuple[Finding, ...]:
+    """Look at these unconstrained positions only, stacked by site on one leading axis."""
+    with untimed(), _expecting_bad_numbers():
+        target = Target(model, tuple(model_args), model_kwargs or {})
+        # A position that is itself NaN says only that something failed a step earlier.
+        points = [target.at(x) for x in flat_positions(target, positions) if np.isfinite(x).all()]
+        findings = [undefined_at(target, points), nonfinite_gradient(target, points, "points")]
+        smooth = sorted((p for p in points if p.smooth), key=lambda point: point.value)
+        if smooth:
+            coarse = coarse_floats(target, [smooth[len(smooth) // 2]])
+            findings += (
+                [coarse] if coarse else wrong_gradients(target, smooth, np.random.default_rng(0))
+            )
+    return _ranked(findings)
+
+
+def _validate(init_strategy: object, rng_key: object) -> None:
+    if not callable(init_strategy):
+        raise TypeError(
+            f"init_strategy must be a function such as numpyro.infer.init_to_median, not "
+            f"{init_strategy!r}."
+        )
+    if rng_key is not None:
+        require_key(rng_key)
+
+
+def _examine(
+    target: Target, init_strategy: Any, given: list[Point], rng: np.random.Generator
+) -> list[Finding | None]:
+    starts = draw_points(target, init_strategy, rng)
+    prior = [p for p in draw_points(target, init_to_sample, rng) if np.isfinite(p.position).all()]
+    early, better_starts = examine_values(target, starts, prior, rng)
+    findings: list[Finding | None] = [*early]
+    if any(finding.kind == Kind.BAD_DATA for finding in early):
+        return findings
+    at_given = undefined_at(target, given)
+    if at_given and all(at_given.sites != finding.sites for finding in early):
+        findings.append(at_given)
+    starts = [point for point in better_starts or starts if point.defined]
+
+    # A sampler climbs from its start, so it will not meet what lies far below.
+    plausible = float(np.median([point.value for point in starts])) if starts else -np.inf
+    further = [point for point in prior if point.defined and point.value >= plausible]
+    smooth = [p for p in (*starts, *further, *given) if p.smooth and p.value >= plausible]
+    path, rough = climb(target, max(smooth, key=lambda p: p.value)) if smooth else ([], [])
+
+    gradient = nonfinite_gradient(target, given, "points given") or nonfinite_gradient(
+        target, [*starts, *further, *rough], "points tried", plausible
+    )
+    if gradient and gradient.kind != Kind.BAD_DATA and not any(p.smooth for p in starts):
+        working = working_strategy(target, start_test(target, starts), rng)
+        if working:
+            message = f"{gradient.message} NUTS can start with {working[0].__name__}."
+            gradient = replace(gradient, message=message, fix={"init_strategy": working[0]})
+    findings.append(gradient)
+    if coarse := path and coarse_floats(target, path):
+        return [*findings, coarse]  # Finite differences mean nothing on so coarse a grid.
+    usable = [point for point in given if point.smooth]
+    return [
+        *findings,
+        *(wrong_gradients(target, smooth, rng) or wrong_gradients(target, usable, rng)),
+    ]
+
+
+def _ranked(findings: Sequence[Finding | None]) -> tuple[Finding, ...]:
+    return tuple(sorted(filter(None, findings), key=lambda f: _WORST_FIRST.index(f.kind)))
+
+
+@contextmanager
+def _expecting_bad_numbers() -> Iterator[None]:
+    """Silence the alarms that the findings replace."""
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.filterwarnings("ignore", "Out-of-support values")
+        with jax.debug_nans(False), jax.debug_infs(False):
+            yield

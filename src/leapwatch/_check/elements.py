@@ -1,0 +1,44 @@
+"""How sites, elements and counts are written in findings."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from leapwatch._report.phrases import subscript
+from leapwatch._types import Index
+
+
+def element(site: str, index: Index | None = None) -> str:
+    """``site "scale", index [3]``."""
+    return f'site "{site}"' + (f", index {subscript(index)}" if index else "")
+
+
+def figure(value: ArrayLike) -> str:
+    return f"{float(np.asarray(value)):.4g}".replace("nan", "NaN")
+
+
+def figures(values: ArrayLike) -> str:
+    """A number, or a short view of a vector or matrix, on one line."""
+    values = np.asarray(values)
+    if values.ndim == 0:
+        return figure(values)
+    return " ".join(np.array2string(values, threshold=6, edgeitems=2, precision=4).split())
+
+
+def first_index(flags: ArrayLike) -> Index:
+    flags = np.asarray(flags)
+    return tuple(int(i) for i in np.unravel_index(np.argmax(flags), flags.shape))
+
+
+def faulty_index(flags: ArrayLike) -> Index | None:
+    """The first flagged element, or None for a scalar or if they all are flagged."""
+    flags = np.asarray(flags)
+    return None if flags.size > 1 and flags.all() else first_index(flags) or None
+
+
+def others(flags: ArrayLike) -> str:
+    """`` (and 2 more)``, to follow the element that `faulty_index` chose."""
+    flags = np.asarray(flags)
+    count = int(flags.sum())
+    if count < 2:
+        return ""
+    return f" (all {count} elements)" if count == flags.size else f" (and {count - 1} more)"

@@ -1,0 +1,61 @@
+"""`compile`: a traced program so long that compiling it is the wait."""
+
+from collections import Counter
+from typing import Any
+
+from leapwatch._check.target import Target
+from leapwatch._model.program import operations
+from leapwatch._model.source import place_of
+from leapwatch._report.report import Finding, Kind
+
+# One log-beta function is 1,000 operations, so size alone is no fault: there must be a loop.
+_TURNS = 30
+# A recurrence compiles far more slowly than as many operations in independent sites.
+_LARGE_LOOP, _LARGE_WITH_SITES = 500, 1_500
+# Past this size, even the checks would take minutes to compile.
+HUGE = 10_000
+
+
+def program_size(target: Target) -> int:
+    return sum(1 for _ in operations(target.equations))
+
+
+def large_program(target: Target, size: int) -> Finding | None:
+    if size < _LARGE_LOOP:
+        return None
+    opening = f"The log-density traces to {size:,} operations"
+    unrolled = "JAX unrolls a Python loop, so compilation grows with every turn."
+
+    # A site's log_prob is traced after the model has returned, so those operations have no line.
+    sampled = [name for name, site in target.sites.items() if site.family]
+    line, count = Counter(map(target.location, sampled)).most_common(1)[0]
+    if count >= _TURNS and size >= _LARGE_WITH_SITES:
+        site = next(site for site in sampled if target.location(site) == line)
+        message = (
+            f'{opening}, and {line} declares {count} sites, starting with "{site}". {unrolled} '
+            "Use one site in a numpyro.plate, or numpyro.contrib.control_flow.scan."
+        )
+        return Finding(Kind.COMPILE, message, (site,))
+
+    equations = [equation for equation, _ in operations(target.equations)]
+    # Only a loop reaches the same operation by the same stack of calls again and again.
+    made = [(_stack(e), place, e) for e in equations if (place := place_of(e))]
+    turns = Counter(stack for stack, _, _ in made)
+    looped: Counter[str] = Counter()
+    for stack, place, equation in made:
+        if turns[stack] >= _TURNS:
+            # What is inside a call has no line of its own, unless it is the user's code.
+            inside = (inner for inner, _ in operations([equation]) if not place_of(inner))
+            looped[place.location] += 1 + sum(1 for _ in inside)
+    if looped.total() >= _LARGE_LOOP:
+        line, count = looped.most_common(1)[0]
+        advice = f"{unrolled} Use jax.lax.scan, or whole-array operations."
+        return Finding(Kind.COMPILE, f"{opening}, and {line} makes {count:,} of them. {advice}")
+    if size > HUGE:
+        advice = "Merge sites of one family into one site in a numpyro.plate."
+        return Finding(Kind.COMPILE, f"{opening}, with no loop to blame. {advice}")
+    return None
+
+
+def _stack(equation: Any) -> tuple[Any, ...]:
+    return equation.primitive, *map(tuple, equation.source_info.traceback.raw_frames())

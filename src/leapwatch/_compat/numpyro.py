@@ -1,0 +1,147 @@
+"""Every use of NumPyro's private names. pyproject.toml pins the release that they match."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.infer
+from numpyro.infer import HMC, NUTS, SA
+from numpyro.infer.hmc import momentum_generator
+from numpyro.infer.hmc_util import euclidean_kinetic_energy
+from numpyro.infer.util import _unconstrain_params
+from numpyro.primitives import _PYRO_STACK
+from numpyro.util import _is_under_jax_transform
+
+from leapwatch._types import ModelFn
+
+# What a kernel works out in `init`, as opposed to what the user set.
+_DERIVED = {
+    "_init_fn", "_sample_fn", "_potential_fn_gen", "_postprocess_fn", "_inv_transforms",
+    "_dynamic_support", "_wa_update", "_batch_log_density", "batch_log_density", "_gibbs_update",
+    "_model", "_potential_fn",
+}  # fmt: skip
+
+
+def under_transform() -> bool:
+    """Whether an outer ``jit``, ``vmap`` or ``pmap`` is tracing us."""
+    return bool(_is_under_jax_transform())
+
+
+def computing_potential() -> bool:
+    """Whether the model is being run to find a sampler's potential energy."""
+    return any(isinstance(handler, _unconstrain_params) for handler in _PYRO_STACK)
+
+
+def is_initialised(kernel: Any) -> bool:
+    return getattr(kernel, "_sample_fn", None) is not None
+
+
+def forget_initialisation(kernel: Any) -> None:
+    """Make the next ``init`` build the kernel's step anew, and not wrap or reuse the old one."""
+    if isinstance(kernel, HMC | SA):
+        kernel._init_fn = kernel._sample_fn = None
+
+
+def uninitialised_copy(kernel: Any) -> Any:
+    fresh = copy.copy(kernel)
+    forget_initialisation(fresh)
+    return fresh
+
+
+@contextlib.contextmanager
+def mass_matrix_protected(kernel: Any) -> Iterator[None]:
+    """Keep ``init`` from writing into the user's dict, where it could leave a tracer."""
+    inner = getattr(kernel, "inner_kernel", kernel)
+    given = getattr(inner, "_inverse_mass_matrix", None)
+    if not isinstance(given, dict):
+        yield
+        return
+    inner._inverse_mass_matrix = copy.copy(given)
+    try:
+        yield
+    finally:
+        inner._inverse_mass_matrix = given
+
+
+def is_plain_hmc(kernel: Any) -> bool:
+    """Whether the kernel's step follows from its settings and its potential alone."""
+    return type(kernel) in (HMC, NUTS) and kernel._kinetic_fn is euclidean_kinetic_energy
+
+
+def potential_fn(kernel: Any) -> Any:
+    """The potential that a kernel without a model was given."""
+    return getattr(kernel, "_potential_fn", None)
+
+
+def kernel_settings(kernel: Any) -> dict[str, Any]:
+    """The kernel's attributes, under the names of its arguments."""
+    return {k.lstrip("_"): v for k, v in vars(kernel).items() if k not in _DERIVED}
+
+
+def transition_randomness(state: Any) -> tuple[Any, jax.Array]:
+    """The momentum that HMC or NUTS draws from this state, and whether each doubling goes forward.
+
+    This follows the order in which NumPyro splits its keys.
+    """
+
+    def toss(key: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
+        keys = jax.random.split(key, 3)
+        return keys[0], jax.random.bernoulli(keys[1])
+
+    keys = jax.random.split(state.rng_key, 3)
+    momentum = state.r
+    if momentum is None:
+        momentum = momentum_generator(state.z, state.adapt_state.mass_matrix_sqrt, keys[1])
+    # A 32-bit count of steps has room for no more doublings.
+    return momentum, jax.lax.scan(toss, keys[2], length=31)[1]
+
+
+def last_arguments(mcmc: numpyro.infer.MCMC) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The model's arguments in the latest run."""
+    return mcmc._args, mcmc._kwargs
+
+
+def has_run(mcmc: numpyro.infer.MCMC) -> bool:
+    return mcmc._states is not None
+
+
+def jits_model_args(mcmc: numpyro.infer.MCMC) -> bool:
+    return bool(mcmc._jit_model_args)
+
+
+def publish(
+    mcmc: numpyro.infer.MCMC,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    fields: dict[str, Any],
+    last_state: Any,
+) -> None:
+    """Put a run's NumPy arrays, of shape (chain, draw, ...), where ``get_samples`` looks."""
+    mcmc._args, mcmc._kwargs, mcmc._last_state = args, kwargs, last_state
+    # On a CPU both forms share the arrays' memory, where NumPyro's own reshape would copy it.
+    mcmc._states = jax.device_put(fields)
+    mcmc._states_flat = jax.device_put(_flat(fields)) if jax.default_backend() == "cpu" else None
+
+
+def without_draws(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {**attributes, "_states": None, "_states_flat": None}
+
+
+def with_draws(
+    mcmc: numpyro.infer.MCMC, model: ModelFn | None, draws: dict[str, np.ndarray], chains: int
+) -> numpyro.infer.MCMC:
+    """A new ``MCMC`` of this model for ArviZ to read, with the run's arguments and these draws."""
+    kernel = NUTS(model) if model else NUTS(potential_fn=jnp.sum)
+    sizes = {"num_samples": next((x.shape[1] for x in draws.values()), 0), "num_chains": chains}
+    bare = numpyro.infer.MCMC(kernel, num_warmup=0, chain_method="sequential", **sizes)
+    bare._args, bare._kwargs = mcmc._args, mcmc._kwargs
+    bare._states, bare._states_flat = {"z": draws}, _flat({"z": draws})
+    return bare
+
+
+def _flat(fields: dict[str, Any]) -> dict[str, Any]:
+    return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), fields)

@@ -1,0 +1,72 @@
+"""`diagnose` and `gradient_summary`. ArviZ is imported only when they are called."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from leapwatch._report.report import Report
+from leapwatch._wrapper.wrapper import untimed
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def diagnose(source: Any) -> Report:
+    """Say where a run's time went, what is wrong with it, and what to change.
+
+    Args:
+        source: A `MCMC` or a ``numpyro.infer.MCMC`` that has run, the result of `run_blackjax`,
+            an ArviZ trace, or the path of a checkpoint, a netCDF file or a zarr trace. Given an
+            ``MCMC``, its model is checked too, and a `MCMC` replays its divergences.
+
+    Returns:
+        A report whose findings put wrong answers before slow ones, and are empty for a healthy
+        run. Its summary says what could not be looked at.
+    """
+    from leapwatch._diagnose.columns import read_run
+    from leapwatch._diagnose.evidence import SampledDensity
+    from leapwatch._diagnose.verdict import write_report
+    from leapwatch._geometry.findings import ModelEvidence, examine
+    from leapwatch._trace.reader import read_groups
+
+    groups, model = read_groups(source), SampledDensity.of(source)
+    # Frozen and non-finite draws are among the things that we look for.
+    with np.errstate(all="ignore"):
+        run = read_run(groups)
+        if model is None:
+            why = "it needs an MCMC with NUTS, HMC or BarkerMH"
+            evidence = ModelEvidence(notes=(f"the model's code ({why})",))
+            return write_report(run, examine(run, evidence), evidence, None)
+        run = dataclasses.replace(run, flat_order=model.flat_order)
+        # The run may have been made inside jax.enable_x64, and this call outside it.
+        with untimed(), jax.enable_x64(model.is_double):
+            evidence = model.evidence(run)
+            return write_report(run, examine(run, evidence), evidence, model.cost)
+
+
+def gradient_summary(source: Any, var_names: str | Sequence[str] | None = None) -> "pd.DataFrame":
+    """Tabulate each parameter's draws and gradients, in unconstrained space.
+
+    Args:
+        source: Anything that `diagnose` takes.
+        var_names: The sites to show. By default, all that have a gradient.
+
+    Returns:
+        A row for each scalar. ``mean``, ``sd``, ``grad_mean`` and ``grad_sd`` are over all chains.
+        ``sd_product`` is ``sd × grad_sd``, which is 1 for an independent normal and more otherwise.
+        ``cov`` is the covariance of draw and gradient. ``z_grad_mean`` and ``z_cov`` count the
+        standard errors from ``grad_mean`` to 0 and from ``cov`` to −1. ``inv_mass`` is the median
+        chain's inverse mass, and ``best_inv_mass`` is ``sd ÷ grad_sd``.
+
+    Raises:
+        ValueError: If the run, or a site in ``var_names``, has no gradients.
+    """
+    from leapwatch._diagnose.table import gradient_table
+    from leapwatch._trace.reader import read_groups
+
+    groups = read_groups(source)
+    with np.errstate(all="ignore"):
+        return gradient_table(groups, var_names)

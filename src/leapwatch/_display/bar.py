@@ -1,0 +1,214 @@
+"""The live bar: a callback that shows one line for each chain."""
+
+import textwrap
+import threading
+from dataclasses import dataclass, field
+
+from leapwatch._display import lines
+from leapwatch._display.health import ChainHealth, stall_warning
+from leapwatch._display.screens import Screen
+from leapwatch._report.text import duration
+from leapwatch._timing import clock
+from leapwatch._timing.progress import Progress
+from leapwatch._timing.timing import Timing, pool_timings
+
+_REDRAW_SECONDS = 0.1
+_MAX_LINES = 8
+_SLOWEST = 4
+_PHASES = {"waiting": "queued", "warmup": "warmup", "sampling": "sample"}
+
+
+@dataclass
+class _Chain:
+    """What the bar remembers of a chain. It keeps no draws."""
+
+    phase: str = "waiting"
+    iteration: int = 0
+    divergences: int | None = None
+    timing: Timing = field(default_factory=Timing)
+    health: ChainHealth = field(default_factory=ChainHealth)
+    first_seen: float = 0.0
+    last_seen: float = 0.0
+    own_seconds_before: float = 0.0
+
+    @property
+    def own_seconds(self) -> float:
+        return self.timing.warmup_seconds + self.timing.sampling_seconds
+
+    def remaining(self, total: int) -> float | None:
+        if self.timing.iteration is None:
+            return None
+        # Chains that take turns on a core need more wall time than their own.
+        own = self.own_seconds - self.own_seconds_before
+        stretch = (self.last_seen - self.first_seen) / own if own > 0 else 1.0
+        return (total - self.iteration) * self.timing.iteration.seconds * max(stretch, 1.0)
+
+
+class Bar:
+    """Shows the stages before sampling, then each chain's progress, then where the time went."""
+
+    def __init__(self, screen: Screen, chains: int, total: int) -> None:
+        self._screen, self._total = screen, total
+        self._chains = [_Chain() for _ in range(chains)]
+        self._stage, self._stage_began = "", 0.0
+        self._drawn, self._drawn_phase = -float("inf"), ""
+        self._said: set[str] = set()
+        self._lock = threading.RLock()
+        self._stages_over = threading.Event()
+
+    def stage(self, name: str) -> None:
+        """Say what is happening before the first chunk, with a clock that keeps running."""
+        with self._lock:
+            if name == self._stage:
+                return
+            if not self._stage:
+                threading.Thread(target=self._keep_time, daemon=True).start()
+            self._stage, self._stage_began = name, clock.now()
+            self._draw_stage()
+
+    def resume(self, chains: list[tuple[int, Timing]], warmup: int) -> None:
+        """Start each line from the iteration and timing at which a checkpoint left its chain."""
+        for i, (iteration, timing) in enumerate(chains):
+            if iteration:
+                phase = "warmup" if iteration <= warmup else "sampling"
+                self._chains[i] = _Chain(phase, iteration, timing=timing)
+        if done := sum(iteration for iteration, _ in chains):
+            self.say(f"Resuming from the checkpoint: {done} of {self._total * len(chains)} done.")
+
+    def __call__(self, progress: Progress) -> None:
+        self._end_stages()
+        chain, now = self._chains[progress.chain], clock.now()
+        chain.phase, chain.iteration = progress.phase, progress.iteration
+        chain.divergences = progress.divergences if "diverging" in progress.stats else None
+        chain.timing = progress.timing
+        if not chain.last_seen:
+            chain.first_seen, chain.own_seconds_before = now, chain.own_seconds
+        chain.last_seen = now
+        chain.health.update(progress)
+        self._draw()
+        for kind, warning in chain.health.warnings(progress.chain).items():
+            self._say_once(kind, warning)
+        if not chain.health.alarm and "settled" not in self._said:
+            self._say_once("settled", lines.settled_sentence(progress.timing))
+
+    def waiting(self, chain: int, seconds: float) -> None:
+        """Keep the clock running while a chunk takes its time."""
+        self._end_stages()
+        self._draw()
+        self._say_once("stall", stall_warning(chain, seconds, self._chains[chain].timing))
+
+    def say(self, sentence: str) -> None:
+        with self._lock:
+            width = self._screen.width()
+            self._screen.say(textwrap.fill(sentence, width) if width else sentence)
+
+    def finish(self, timing: Timing, stop_reason: str | None) -> None:
+        self._end_stages()
+        self._draw(final=True)
+        self._screen.close()
+        self.say(lines.closing_sentence(timing, stop_reason))
+        if troubled := [i for i, chain in enumerate(self._chains) if chain.health.alarm]:
+            self.say(
+                f"Do not trust this run: chains {troubled} were barely moving at the end. "
+                "lw.diagnose(mcmc) says why."
+            )
+
+    def close(self) -> None:
+        """Leave the screen tidy, however the run ended."""
+        self._end_stages()
+        self._screen.close()
+
+    def _end_stages(self) -> None:
+        with self._lock:
+            self._stages_over.set()
+
+    def _keep_time(self) -> None:
+        while not self._stages_over.wait(2 * _REDRAW_SECONDS):
+            self._draw_stage()
+
+    def _draw_stage(self) -> None:
+        with self._lock:
+            if not self._stages_over.is_set():
+                seconds = clock.now() - self._stage_began
+                so_far = f" {duration(seconds)}" if seconds >= 1 else f" {seconds:.1f} s"
+                self._screen.draw([f"{self._stage}...{so_far}"], self._stage)
+
+    def _say_once(self, kind: str, sentence: str | None) -> None:
+        if sentence and kind not in self._said:
+            self._said.add(kind)
+            self.say(sentence)
+
+    def _draw(self, final: bool = False) -> None:
+        now, phase = clock.now(), "final" if final else self._phase()
+        if phase == self._drawn_phase and now - self._drawn < _REDRAW_SECONDS:
+            return
+        self._drawn, self._drawn_phase = now, phase
+        width, count = self._screen.width(), len(self._chains)
+        if count == 1 or (width is not None and count <= _MAX_LINES):
+            rows = [self._row(i) for i in range(count)]
+        else:
+            behind = sorted(range(count), key=self._urgency)[:_SLOWEST]
+            rows = [self._summary(), *(self._row(i) for i in behind)]
+        self._screen.draw(lines.aligned(rows, width), phase)
+
+    def _urgency(self, index: int) -> tuple[bool, bool, int, float]:
+        chain = self._chains[index]
+        queued = chain.phase == "waiting"
+        return not chain.health.alarm, queued, chain.iteration, -chain.own_seconds
+
+    def _phase(self) -> str:
+        warming = any(c.phase == "warmup" for c in self._chains)
+        return "warmup" if warming or not any(c.iteration for c in self._chains) else "sampling"
+
+    def _elapsed(self, chain: _Chain) -> float:
+        if not chain.last_seen:
+            return chain.own_seconds
+        until = chain.last_seen if chain.iteration == self._total else clock.now()
+        return until - chain.first_seen + chain.own_seconds_before
+
+    def _row(self, index: int) -> lines.Row:
+        chain = self._chains[index]
+        digits = len(str(len(self._chains) - 1))
+        return lines.Row(
+            label=f"{index:{digits}d} {_PHASES[chain.phase]}",
+            done=chain.iteration,
+            total=self._total,
+            elapsed=self._elapsed(chain),
+            remaining=chain.remaining(self._total),
+            timing=chain.timing,
+            notes=_notes([chain], chain.timing) if chain.iteration else (),
+            alarm=chain.health.alarm,
+        )
+
+    def _summary(self) -> lines.Row:
+        chains = self._chains
+        timing = pool_timings([chain.timing for chain in chains], 0.0, 0.0)
+        known = [left for c in chains if (left := c.remaining(self._total)) is not None]
+        alarms = sum(bool(chain.health.alarm) for chain in chains)
+        begun = [c for c in chains if c.iteration]
+        # Chains that have not begun are waiting their turn, and will take as long as the others.
+        whole = [self._elapsed(c) + (c.remaining(self._total) or 0.0) for c in begun]
+        queued = (len(chains) - len(begun)) * sum(whole) / max(len(begun), 1)
+        first = min((c for c in chains if c.last_seen), key=lambda c: c.first_seen, default=None)
+        return lines.Row(
+            label=f"{len(chains)} chains {_PHASES[self._phase()]}",
+            done=sum(chain.iteration for chain in chains),
+            total=self._total * len(chains),
+            elapsed=clock.now() - first.first_seen + first.own_seconds_before if first else 0.0,
+            remaining=max(known) + queued if known else None,
+            timing=timing,
+            notes=_notes(chains, timing),
+            alarm=f"{alarms} STUCK" if alarms else "",
+        )
+
+
+def _notes(chains: list[_Chain], timing: Timing) -> tuple[str, ...]:
+    notes = []
+    if divergences := [chain.divergences for chain in chains if chain.divergences is not None]:
+        notes.append(f"{sum(divergences)} div")
+    capped = sum(chain.health.capped_share for chain in chains) / len(chains)
+    if capped >= 0.005:
+        notes.append(f"{capped:.0%} max depth")
+    if timing.lockstep_waste is not None:
+        notes.append(f"{timing.lockstep_waste:.0%} wasted")
+    return tuple(notes)

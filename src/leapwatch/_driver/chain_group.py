@@ -1,0 +1,183 @@
+"""The chains that share one state: sizes their chunks, and turns each into `Progress`."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from leapwatch._driver.history import History
+from leapwatch._driver.launch import Job
+from leapwatch._driver.loop import UNLIMITED, Chunk, Plan
+from leapwatch._driver.recording import Recording, Tally
+from leapwatch._timing.progress import Progress
+from leapwatch._timing.timing import Meter, Phase
+from leapwatch._types import Groups
+
+# Long enough to make the host's share negligible, short enough for a live bar and a quick stop.
+CHUNK_SECONDS = 0.1
+# The host's work grows with the number of vectorized chains, so their chunks do too.
+_SECONDS_PER_CHAIN = 0.004
+_MAX_CHUNK_SECONDS = 0.5
+# Early evaluations can be unusually cheap, as when a solver gives up, so budgets grow by steps.
+_GROWTH = 8
+_COUNT_NAMES = {"gradient": "n_gradients", "value": "n_evaluations"}
+
+
+class ChainGroup:
+    """One chain, or all the chains of a vectorized run."""
+
+    def __init__(self, job: Job, index: int, recording: Recording, max_chunk: int | None) -> None:
+        self._job, self._index, self._recording = job, index, recording
+        self._loop, self._data = job.loops[index], job.data[index]
+        self._max_chunk = max_chunk or UNLIMITED
+        size = job.sampler.batch_size
+        self.chains = [index] if size is None else list(range(size))
+        self._target = min(CHUNK_SECONDS + _SECONDS_PER_CHAIN * (size or 0), _MAX_CHUNK_SECONDS)
+        self.budget = 1
+        self._useful = self._computed = 0
+        self._meters = [Meter(job.sampler.unit) for _ in self.chains]
+        for meter, tally in zip(self._meters, self._tallies, strict=True):
+            earlier = tally.timing
+            meter.seconds = {"warmup": earlier.warmup_seconds, "sampling": earlier.sampling_seconds}
+            tally.timing = dataclasses.replace(
+                earlier,
+                compilations=job.timing.compilations,
+                init_seconds=job.timing.init_seconds,
+                compile_seconds=job.timing.compile_seconds,
+            )
+        self.history = History(job.states[index])
+        # Where the next chunk starts. The recording is one chunk behind until `absorb`.
+        self._state = recording.states[index] = self._loop.admit(recording.states[index])
+        self.iteration = self._tallies[0].iteration
+        self.history.pin(self.iteration, self._state)
+        self._warm_up()
+
+    @property
+    def _tallies(self) -> list[Tally]:
+        return [self._recording.tallies[chain] for chain in self.chains]
+
+    @property
+    def finished(self) -> bool:
+        return self.iteration == self._recording.schedule.total
+
+    def plan(self) -> Plan:
+        schedule, done = self._recording.schedule, self.iteration
+        if done < schedule.warmup:
+            return Plan(min(schedule.warmup - done, self._max_chunk), self.budget)
+        offset = done - schedule.thinning_start
+        return Plan(
+            min(schedule.total - done, self._max_chunk),
+            self.budget,
+            offset if offset < 0 else offset % schedule.thinning,
+            schedule.thinning,
+        )
+
+    def work(self, plan: Plan) -> Any:
+        """A function that runs the chunk. It touches nothing shared, so any thread may call it."""
+        state, buffers = self._state, self._loop.take_buffers()
+        return lambda: self._loop.advance(state, self._data, buffers, plan)
+
+    def move_past(self, chunk: Chunk) -> None:
+        """Take a finished chunk's state, and size the next chunk."""
+        self._state, self.iteration = chunk.state, self.iteration + chunk.iterations
+        affordable = chunk.spent * self._target / max(chunk.seconds, 1e-9)
+        self.budget = int(max(min(affordable, _GROWTH * max(chunk.spent, 1), UNLIMITED), 1))
+
+    def absorb(self, chunk: Chunk, plan: Plan, elapsed: float) -> list[Progress]:
+        """Store the chunk that we have just moved past, and update the estimates."""
+        schedule = self._recording.schedule
+        phase: Phase = "warmup" if self.iteration <= schedule.warmup else "sampling"
+        parts = self._split_chains(chunk, plan)
+        useful = sum(int(stats["count"].sum()) for stats, _ in parts)
+        self._useful += useful
+        self._computed += chunk.spent * len(parts)
+        in_lockstep = len(parts) > 1 and self._job.sampler.unit == "gradient"
+        waste = 1 - self._useful / max(self._computed, 1) if in_lockstep else None
+
+        news = []
+        for chain, meter, (stats, rows) in zip(self.chains, self._meters, parts, strict=True):
+            tally, count = self._recording.tallies[chain], int(stats["count"].sum())
+            share = count / max(useful, 1)
+            meter.add(phase, chunk.iterations, count, chunk.seconds * share, self._floor * share)
+            if tally.iteration == schedule.warmup:
+                tally.divergences = 0
+            tally.divergences += int(np.sum(stats.get("diverging", 0)))
+            tally.iteration += chunk.iterations
+            tally.timing = meter.timing(self._job.setup, waste)
+            rows["stats"] = self._thin(stats, plan, tally, chunk.seconds / max(useful, 1))
+            self._store(chain, phase, rows)
+            news.append(self._progress(chain, phase, tally, rows, elapsed))
+
+        self._recording.states[self._index] = chunk.state
+        keep = self.history.pin if self.iteration == schedule.warmup else self.history.offer
+        keep(self.iteration, chunk.state)
+        return news
+
+    def adaptation(self) -> list[Groups]:
+        """The inverse mass matrix of each of these chains, as it is now."""
+        groups = self._job.sampler.adaptation(self._recording.states[self._index])
+        if self._job.sampler.batch_size is None:
+            return [groups]
+        return [jax.tree.map(lambda x, i=chain: x[i], groups) for chain in self.chains]
+
+    def _warm_up(self) -> None:
+        """Run chunks of no iterations, to warm up, learn what a call costs and lay out tables."""
+        nothing = Plan(0)
+        times = []
+        for _ in range(3):
+            chunk = self.work(nothing)()
+            parts = self._split_chains(chunk, nothing)
+            times.append(chunk.seconds)
+        self._floor = min(times)
+        for chain, (stats, rows) in zip(self.chains, parts, strict=True):
+            rows["stats"] = self._thin(stats, nothing, Tally(), 0.0)
+            for phase in self._recording.tables:
+                self._store(chain, phase, rows)
+
+    def _split_chains(self, chunk: Chunk, plan: Plan) -> list[tuple[dict[str, Any], Groups]]:
+        both = self._loop.collect(chunk, plan)
+        if self._job.sampler.batch_size is None:
+            return [both]
+        return [jax.tree.map(lambda x, i=chain: x[:, i], both) for chain in self.chains]
+
+    def _thin(
+        self, stats: dict[str, np.ndarray], plan: Plan, tally: Tally, seconds_each: float
+    ) -> dict[str, np.ndarray]:
+        """The kept iterations' statistics, with totals that include the iterations between."""
+        kept = slice(plan.thinning - 1 - plan.offset, None, plan.thinning)
+        rows = {name: values[kept] for name, values in stats.items() if name != "count"}
+        summed = {"perf_counter_diff": stats["count"] * seconds_each}
+        if self._job.sampler.unit:
+            summed[_COUNT_NAMES[self._job.sampler.unit]] = stats["count"].astype(np.int64)
+        if "diverging" in stats:
+            summed["n_divergences"] = stats["diverging"].astype(np.int32)
+        for name, values in summed.items():
+            if plan.thinning == 1:
+                rows[name] = values
+                continue
+            totals = np.cumsum(np.append(tally.unkept.get(name, 0), values)).astype(values.dtype)
+            marks = np.append(values.dtype.type(0), totals[1:][kept])
+            rows[name] = np.diff(marks)
+            tally.unkept[name] = (totals[-1] - marks[-1]).item()
+        return rows
+
+    def _store(self, chain: int, phase: Phase, rows: Groups) -> None:
+        whole = phase == "sampling" or self._recording.schedule.save_warmup
+        self._recording.tables[phase].append(chain, rows if whole else {"stats": rows["stats"]})
+
+    def _progress(
+        self, chain: int, phase: Phase, tally: Tally, rows: Groups, elapsed: float
+    ) -> Progress:
+        return Progress(
+            chain=chain,
+            phase=phase,
+            iteration=tally.iteration,
+            total=self._recording.schedule.total,
+            timing=tally.timing,
+            draws=rows["draws"],
+            gradients=rows.get("gradients", {}),
+            stats=rows["stats"],
+            elapsed=elapsed,
+            divergences=tally.divergences,
+        )

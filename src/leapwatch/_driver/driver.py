@@ -1,0 +1,171 @@
+"""Runs chunks in worker threads. Everything else, callbacks included, happens in the caller's."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+from leapwatch._driver.chain_group import CHUNK_SECONDS, ChainGroup
+from leapwatch._driver.launch import Job
+from leapwatch._driver.loop import Chunk, Plan
+from leapwatch._driver.placement import agree
+from leapwatch._driver.recording import Recording
+from leapwatch._timing import clock
+from leapwatch._timing.progress import Callback, Progress, StopSampling
+
+_HEARTBEAT_SECONDS = 0.25
+INTERRUPTED = "interrupted"
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """The functions that the driver calls as the run goes.
+
+    Attributes:
+        callbacks: Called with each `Progress`.
+        waiting: Called with a chain and the seconds for which its chunk has been running.
+        save: Called between chunks, when the recording is consistent.
+        began: The clock's reading when the run was called.
+        passive: Whether the callbacks are quick and never stop the run, as the bar is.
+    """
+
+    callbacks: Sequence[Callback]
+    waiting: Callable[[int, float], None]
+    save: Callable[[], None]
+    began: float
+    passive: bool
+
+
+class Driver:
+    """Advances every chain until all are done, or something asks to stop."""
+
+    def __init__(
+        self, job: Job, recording: Recording, *, in_order: bool, max_chunk: int | None
+    ) -> None:
+        self._job, self._recording, self._in_order = job, recording, in_order
+        self.groups = [ChainGroup(job, i, recording, max_chunk) for i in range(len(job.states))]
+        self._running: dict[Future[Chunk], tuple[ChainGroup, Plan, float]] = {}
+        self._reason: str | None = None
+        self._error: BaseException | None = None
+        self._halted = False
+        self.consistent = True
+
+    def run(self, hooks: Hooks) -> None:
+        """Fill the recording. An error is raised only after all finished work is stored."""
+        workers = self._job.placement.workers
+        try:
+            with self._deferred_interrupt(), ThreadPoolExecutor(workers, "leapwatch") as pool:
+                while self._turn(pool, hooks):
+                    pass
+        except KeyboardInterrupt:
+            # A second Ctrl-C can strike between a chunk's rows and its state.
+            self.consistent = False
+            self._stop(INTERRUPTED)
+            raise
+        finally:
+            for loop in self._job.loops:
+                loop.free_buffers()
+            self.note_adaptation()
+            self._recording.stop_reason = None if self._recording.finished else self._reason
+        if self._error:
+            raise self._error
+
+    def note_adaptation(self) -> None:
+        self._recording.adaptation = [each for group in self.groups for each in group.adaptation()]
+
+    def _turn(self, pool: ThreadPoolExecutor, hooks: Hooks) -> bool:
+        began = clock.now()
+        self._start_chunks(pool)
+        if not self._running:
+            return False
+        done, _ = wait(self._running, _HEARTBEAT_SECONDS, FIRST_COMPLETED)
+        woke = clock.now()
+        self._recording.running_seconds += woke - began
+
+        finished = []
+        for future in done:
+            group, plan, _ = self._running.pop(future)
+            if error := future.exception():
+                self._fail(error)
+            else:
+                group.move_past(chunk := future.result())
+                finished.append((group, chunk, plan))
+        # With a core to spare, the next chunk runs while we store this one. Only a long chunk may:
+        # a short one would end while we hold the interpreter's lock, and be timed too long.
+        long = all(chunk.seconds > CHUNK_SECONDS / 4 for _, chunk, _ in finished)
+        if hooks.passive and long and self._job.placement.leaves_a_core_free:
+            self._start_chunks(pool)
+        elapsed = woke - hooks.began
+        news = [
+            each for group, chunk, plan in finished for each in group.absorb(chunk, plan, elapsed)
+        ]
+        hooks.save()
+        self._recording.postprocess_seconds += clock.now() - woke
+        for progress in news:
+            self._notify(hooks.callbacks, progress)
+        for future, (group, _, started) in self._running.items():
+            if not future.done():
+                hooks.waiting(group.chains[0], clock.now() - started)
+        return True
+
+    def _start_chunks(self, pool: ThreadPoolExecutor) -> None:
+        while len(self._running) < self._job.placement.workers and (group := self._next_group()):
+            plan = group.plan()
+            self._running[pool.submit(group.work(plan))] = (group, plan, clock.now())
+
+    def _next_group(self) -> ChainGroup | None:
+        busy = [group for group, _, _ in self._running.values()]
+        idle = [group for group in self.groups if not group.finished and group not in busy]
+        if self._halted or not idle:
+            return None
+        # The chain furthest behind goes next, so that a stop finds them at about the same length.
+        group = idle[0] if self._in_order else min(idle, key=lambda group: group.iteration)
+        if self._job.placement.spans_processes:
+            group.budget, stopper = agree(group.iteration, group.budget, self._reason is not None)
+            self._halted = stopper is not None
+            if self._halted:
+                self._stop(f"stopped by process {stopper}")
+        else:
+            self._halted = self._reason is not None
+        return None if self._halted else group
+
+    def _notify(self, callbacks: Sequence[Callback], progress: Progress) -> None:
+        for callback in callbacks:
+            if self._error:
+                return
+            try:
+                callback(progress)
+            except StopSampling as stop:
+                self._stop(str(stop) or "stopped by a callback")
+            except KeyboardInterrupt:
+                self._stop(INTERRUPTED)
+            except BaseException as error:
+                self._fail(error)
+
+    def _stop(self, reason: str) -> None:
+        self._reason = self._reason or reason
+
+    def _fail(self, error: BaseException) -> None:
+        self._error = self._error or error
+        self._stop(f"{type(error).__name__}: {error}")
+
+    @contextlib.contextmanager
+    def _deferred_interrupt(self) -> Iterator[None]:
+        """Make a first Ctrl-C a request to stop, so that it cannot strike in mid-bookkeeping."""
+        usual = signal.default_int_handler
+        main = threading.current_thread() is threading.main_thread()
+        if not main or signal.getsignal(signal.SIGINT) is not usual:
+            yield
+            return
+
+        def request_stop(*_: object) -> None:
+            self._stop(INTERRUPTED)
+            signal.signal(signal.SIGINT, usual)
+
+        signal.signal(signal.SIGINT, request_stop)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, usual)

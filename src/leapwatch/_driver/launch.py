@@ -1,0 +1,105 @@
+"""Initialises chains and compiles their loop, side by side, and times both."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import Any
+
+from leapwatch._driver.loop import Loop, Sampler
+from leapwatch._driver.loop_cache import LoopCache
+from leapwatch._driver.placement import Placement, cores, place
+from leapwatch._timing import clock
+from leapwatch._timing.timing import Timing
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run that is ready to start: for each state, its loop and its copy of the data."""
+
+    sampler: Sampler
+    states: list[Any]
+    loops: list[Loop]
+    data: list[Any]
+    placement: Placement
+    timing: Timing
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How to make a `Job`.
+
+    Attributes:
+        starts: For each state, a function that makes it. They are called in order, one at a time.
+        sampler: Gives the sampler, once there is a first state.
+        data: The arrays that go to the loop as arguments.
+        inputs: Every array that the user gave, which decides the devices.
+        parallel: Whether chains may run at the same time.
+        precompile: Gives a sampler and the shapes of its state without initialising, so that the
+            loop can compile meanwhile. If it guesses wrong or fails, we only lose that head start.
+    """
+
+    starts: Sequence[Callable[[], Any]]
+    sampler: Callable[[Any], Sampler]
+    data: Any = ()
+    inputs: Any = ()
+    parallel: bool = True
+    precompile: Callable[[], tuple[Sampler, Any]] | None = None
+
+
+def launch(setup: Setup, cache: LoopCache, on_stage: Callable[[str], None], began: float) -> Job:
+    """Make the job. All time since ``began`` that is not compilation counts as initialisation."""
+    compiling: list[list[float]] = []
+
+    def request(sampler: Sampler, state: Any, placement: Placement) -> list[Future[Loop]]:
+        span = [clock.now()] * 2
+        compiling.append(span)
+        loops = {
+            sharding: cache.request(Loop(sampler, state, setup.data, sharding))
+            for sharding in dict.fromkeys(placement.shardings)
+        }
+        for loop in loops.values():
+            loop.add_done_callback(lambda _: span.append(clock.now()))
+        return [loops[sharding] for sharding in placement.shardings]
+
+    on_stage("initialising")
+    cache.begin_run()
+    count = len(setup.starts)
+    if setup.precompile and not cache and cores() > 1:
+        # The real initialisation, just below, raises or warns of whatever is truly wrong.
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            request(*setup.precompile(), place(count, setup.parallel, setup.inputs))
+
+    first = setup.starts[0]()
+    sampler = setup.sampler(first)
+    placement = place(count, setup.parallel, (setup.inputs, first))
+    if count == 1:
+        on_stage("compiling")
+    futures = request(sampler, first, placement)
+    cache.keep_only(futures)
+    states = [first, *(start() for start in setup.starts[1:])]
+
+    on_stage("compiling")
+    wait(futures)
+    if any(future.exception() for future in futures):
+        cache.keep_only([])
+    loops = [future.result() for future in futures]
+    data = {id(loop): loop.admit_data(setup.data) for loop in set(loops)}
+    states = [loop.admit(state) for loop, state in zip(loops, states, strict=True)]
+    compile_seconds = _covered([(span[0], max(span)) for span in compiling])
+    timing = Timing(
+        compilations=cache.compilations,
+        init_seconds=max(clock.now() - began - compile_seconds, 0.0),
+        compile_seconds=compile_seconds,
+    )
+    return Job(sampler, states, loops, [data[id(loop)] for loop in loops], placement, timing)
+
+
+def _covered(spans: list[tuple[float, float]]) -> float:
+    """The time that lies in at least one of these spans, which come in order of their starts."""
+    total, reached = 0.0, -float("inf")
+    for start, end in spans:
+        total += max(end - max(start, reached), 0.0)
+        reached = max(reached, end)
+    return total

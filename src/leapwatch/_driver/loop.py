@@ -1,0 +1,200 @@
+"""The compiled loop: one call runs one chunk of any sampler, and is timed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding
+
+from leapwatch._driver.packing import Packing
+from leapwatch._driver.placement import put
+from leapwatch._timing import clock
+from leapwatch._timing.timing import Unit
+from leapwatch._types import Groups
+
+_BUFFER_BYTES = 8_000_000
+_MAX_ROWS = 32_768
+UNLIMITED = 2**30
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """A sampler, as the functions that the driver needs to run, count and record it.
+
+    Attributes:
+        step: ``(state, data)`` to the next state.
+        record: ``(before, after, data)`` to arrays by group and name. It must have "stats".
+        count: The evaluations that led to a state, or ``None`` where they are not counted.
+        unit: What ``count`` counts.
+        adaptation: A state's inverse mass matrix, as `mass_groups` lays it out.
+        batch_size: How many chains a state holds along its first axis, if it has that axis.
+        fingerprint: A smaller function of ``(state, data)`` which, with ``settings``, determines
+            ``step``. It lets us recognise a loop without tracing all of it.
+    """
+
+    step: Callable[[Any, Any], Any]
+    record: Callable[[Any, Any, Any], dict[str, dict[str, Any]]]
+    count: Callable[[Any], Any] | None
+    unit: Unit | None
+    adaptation: Callable[[Any], Groups]
+    batch_size: int | None = None
+    fingerprint: Callable[[Any, Any], Any] | None = None
+    settings: str = ""
+
+
+class Plan(NamedTuple):
+    """A chunk ends after ``iterations``, or as soon as it has spent ``budget`` evaluations.
+
+    ``offset`` is how many iterations have gone by towards the next draw that thinning keeps.
+    It is negative during the first iterations, which NumPyro drops to make thinning come out even.
+    """
+
+    iterations: int
+    budget: int = UNLIMITED
+    offset: int = 0
+    thinning: int = 1
+
+
+class Chunk(NamedTuple):
+    """``spent`` counts evaluations; for vectorized chains, those of each iteration's slowest."""
+
+    state: Any
+    iterations: int
+    spent: int
+    seconds: float
+    buffers: Any
+
+
+class Loop:
+    """A sampler's loop for one device or mesh. Trace, then compile, then advance in any thread."""
+
+    def __init__(self, sampler: Sampler, state: Any, data: Any, sharding: Sharding) -> None:
+        self._sampler = sampler
+        self.sharding = sharding
+        self.state_types = jax.tree.map(lambda x: _type_on(x, sharding), state)
+        self._data_types = jax.tree.map(lambda x: _type_on(x, self._data_sharding(x)), data)
+        self._given_types = self.state_types
+        stats, draws = jax.eval_shape(self._record, self.state_types, self._data_types)
+        self._stats, self._draws = Packing(stats), Packing(draws)
+        self._capacity = [
+            int(np.clip(_BUFFER_BYTES // max(packing.row_bytes, 1), 1, _MAX_ROWS))
+            for packing in (self._stats, self._draws)
+        ]
+        self._spare: list[Any] = []
+
+    def __repr__(self) -> str:
+        return f"Loop({self._given_types}, {self._stats}, {self._draws}, {self._sampler.settings})"
+
+    def trace(self) -> jax.stages.Traced:
+        traced = self._trace()
+        made = jax.tree.map(lambda x: _type_on(x, self.sharding), traced.out_info[0])
+        dtypes = [[x.dtype for x in jax.tree.leaves(tree)] for tree in (made, self.state_types)]
+        if dtypes[0] != dtypes[1]:
+            # A Python number in the first state has become what the step makes of it.
+            self.state_types = made
+            traced = self._trace()
+        return traced
+
+    def trace_fingerprint(self) -> jax.stages.Traced | None:
+        fingerprint = self._sampler.fingerprint
+        if fingerprint is None:
+            return None
+        both = jax.jit(lambda *args: (fingerprint(*args), self._record(*args)))
+        return both.trace(self._given_types, self._data_types)
+
+    def compile(self, lowered: jax.stages.Lowered) -> "Loop":
+        self._executable = lowered.compile()
+        return self
+
+    def admit(self, state: Any) -> Any:
+        """The state, with the types and on the devices that the executable expects."""
+
+        def convert(leaf: Any, wanted: jax.ShapeDtypeStruct) -> jax.Array:
+            same = jax.typeof(leaf).dtype == wanted.dtype
+            return put(leaf if same else np.asarray(leaf, wanted.dtype), self.sharding)
+
+        return jax.tree.map(convert, state, self.state_types)
+
+    def admit_data(self, data: Any) -> Any:
+        return jax.tree.map(lambda x: put(x, self._data_sharding(x)), data)
+
+    def take_buffers(self) -> Any:
+        if self._spare:
+            return self._spare.pop()
+        return jax.device_put(self._new_buffers(), self.sharding, may_alias=False)
+
+    def return_buffers(self, buffers: Any) -> None:
+        self._spare.append(buffers)
+
+    def free_buffers(self) -> None:
+        self._spare.clear()
+
+    def advance(self, state: Any, data: Any, buffers: Any, plan: Plan) -> Chunk:
+        """Run and time one chunk, which is cut short where the buffers would overflow."""
+        stats_rows, draw_rows = self._capacity
+        room = min(stats_rows, draw_rows * plan.thinning - plan.offset)
+        control = np.array(plan._replace(iterations=min(plan.iterations, room)), np.int32)
+        start = clock.now()
+        state, buffers, done, spent = self._executable(state, data, buffers, control)
+        # JAX returns before the work is done; without this wait we would time the dispatch.
+        done.block_until_ready()
+        seconds = clock.now() - start
+        return Chunk(state, int(done), int(spent), seconds, buffers)
+
+    def collect(self, chunk: Chunk, plan: Plan) -> tuple[dict[str, np.ndarray], Groups]:
+        """Copy out every iteration's statistics and the kept draws, and take the buffers back."""
+        kept = max(plan.offset + chunk.iterations, 0) // plan.thinning
+        stats = self._stats.read(chunk.buffers[0], chunk.iterations)
+        draws = self._draws.read(chunk.buffers[1], kept)
+        self.return_buffers(chunk.buffers)
+        return stats, draws
+
+    def _data_sharding(self, leaf: Any) -> Sharding:
+        spread = isinstance(leaf, jax.Array) and len(leaf.sharding.device_set) > 1
+        return leaf.sharding if spread else self.sharding
+
+    def _new_buffers(self) -> tuple[Any, Any]:
+        return self._stats.buffers(self._capacity[0]), self._draws.buffers(self._capacity[1])
+
+    def _record(self, after: Any, data: Any, before: Any = None) -> tuple[Any, Any]:
+        draws = dict(self._sampler.record(after if before is None else before, after, data))
+        count = self._sampler.count(after) if self._sampler.count else 1
+        batch = () if self._sampler.batch_size is None else (self._sampler.batch_size,)
+        stats = {**draws.pop("stats"), "count": jnp.broadcast_to(jnp.int32(count), batch)}
+        return stats, draws
+
+    def _trace(self) -> jax.stages.Traced:
+        def sampling_loop(state: Any, data: Any, buffers: Any, control: jax.Array) -> Any:
+            iterations, budget, offset, thinning = control
+
+            def unfinished(carry: Any) -> jax.Array:
+                _, _, done, spent = carry
+                return (done < iterations) & (spent < budget)
+
+            def iterate(carry: Any) -> Any:
+                before, buffers, done, spent = carry
+                after = self._sampler.step(before, data)
+                stats, draws = self._record(after, data, before)
+                # A thinned-out draw is overwritten by the next, which is cheaper than a branch.
+                row = jax.lax.div(jnp.maximum(offset + done, 0), thinning)
+                buffers = (
+                    self._stats.write(buffers[0], done, stats),
+                    self._draws.write(buffers[1], row, draws),
+                )
+                return after, buffers, done + 1, spent + jnp.max(stats["count"])
+
+            zero = np.int32(0)
+            return jax.lax.while_loop(unfinished, iterate, (state, buffers, zero, zero))
+
+        loop = jax.jit(sampling_loop, donate_argnums=2, out_shardings=self.sharding)
+        rest = (self._new_buffers(), np.zeros(len(Plan._fields), np.int32))
+        types = jax.tree.map(lambda x: _type_on(x, self.sharding), rest)
+        return loop.trace(self.state_types, self._data_types, *types)
+
+
+def _type_on(leaf: Any, sharding: Sharding) -> jax.ShapeDtypeStruct:
+    aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)

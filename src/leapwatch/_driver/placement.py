@@ -1,0 +1,87 @@
+"""Which devices chains run on, how many run at once, and how processes keep in step."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from leapwatch._model.trees import is_key
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One sharding for each state, and how many chunks may be under way at once."""
+
+    shardings: list[Sharding]
+    workers: int
+
+    @property
+    def spans_processes(self) -> bool:
+        return not self.shardings[0].is_fully_addressable
+
+    @property
+    def leaves_a_core_free(self) -> bool:
+        return self.workers < cores()
+
+
+def cores() -> int:
+    """The cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def has_device_each(chains: int, inputs: Any) -> bool:
+    return 1 < chains <= jax.local_device_count() and len(_home(inputs).device_set) == 1
+
+
+def place(states: int, parallel: bool, inputs: Any) -> Placement:
+    """Place ``states`` independent states, given the arrays that they are computed from."""
+    home = _home(inputs)
+    device: Any = next(iter(home.device_set))
+    on_cpu = device.platform == "cpu"
+    if parallel and has_device_each(states, inputs):
+        own = [jax.device_put(0, device).sharding for device in jax.local_devices()[:states]]
+        return Placement(own, min(states, cores()) if on_cpu else states)
+    # An accelerator runs one program at a time, and collectives must start in the same order.
+    threads = parallel and on_cpu and len(home.device_set) == 1
+    return Placement([home] * states, min(states, cores()) if threads else 1)
+
+
+def _home(inputs: Any) -> Sharding:
+    """A copy on each device of the inputs' mesh, or else the device that they are tied to."""
+    arrays = [x for x in jax.tree.leaves(inputs) if isinstance(x, jax.Array) and x.committed]
+    if not arrays:
+        return jax.device_put(0).sharding
+    widest = max((x.sharding for x in arrays), key=lambda sharding: len(sharding.device_set))
+    if isinstance(widest, NamedSharding):
+        return NamedSharding(widest.mesh, PartitionSpec())
+    return widest
+
+
+def put(leaf: Any, sharding: Sharding) -> jax.Array:
+    """``jax.device_put``, also from a copy that each process has to a sharding that spans them."""
+    is_global = isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
+    if sharding.is_fully_addressable or is_global:
+        return jax.device_put(leaf, sharding)
+    if is_key(leaf):
+        integers = put(jax.random.key_data(leaf), sharding)
+        return jax.random.wrap_key_data(integers, impl=jax.random.key_impl(leaf))
+    host = np.asarray(leaf, jax.typeof(leaf).dtype)
+    return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
+
+
+def agree(iteration: int, budget: int, stop: bool) -> tuple[int, int | None]:
+    """The budget that all processes use next, and the first process that wants to stop, if any."""
+    from jax.experimental.multihost_utils import process_allgather
+
+    iterations, budgets, stops = process_allgather(np.array([iteration, budget, stop], np.int32)).T
+    if len(set(iterations)) > 1:
+        raise RuntimeError(
+            f"The processes are at different iterations: {iterations.tolist()}. "
+            "To resume, put the checkpoint where every process can read it."
+        )
+    return int(budgets.min()), int(stops.argmax()) if stops.any() else None

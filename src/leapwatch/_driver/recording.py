@@ -1,0 +1,189 @@
+"""All that a run has produced so far, on the host. Checkpoints and the trace are made from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from leapwatch._model.trees import empty_aligned
+from leapwatch._pickles import stored
+from leapwatch._timing.timing import Phase, Timing, pool_timings
+from leapwatch._types import Groups
+
+
+@stored
+@dataclass(frozen=True)
+class Schedule:
+    """How many iterations each chain runs, and which are kept. Warmup is never thinned."""
+
+    chains: int
+    warmup: int
+    samples: int
+    thinning: int = 1
+    save_warmup: bool = False
+
+    @property
+    def total(self) -> int:
+        return self.warmup + self.samples
+
+    @property
+    def thinning_start(self) -> int:
+        """Like NumPyro, we drop the iterations that thinning leaves over from the front."""
+        return self.warmup + self.samples % self.thinning
+
+    def iteration_of(self, draw: int) -> int:
+        """The iteration, counted from zero with warmup, that made this kept draw."""
+        return self.thinning_start + (draw + 1) * self.thinning - 1
+
+
+@stored
+class Table:
+    """The rows of one phase, as arrays of shape (chain, draw, ...) that fill as the run goes."""
+
+    def __init__(self, chains: int, capacity: int) -> None:
+        self._shape = (chains, capacity)
+        self._groups: Groups = {}
+        self.lengths = [0] * chains
+
+    def append(self, chain: int, rows: Groups) -> None:
+        start = stop = self.lengths[chain]
+        for group, arrays in rows.items():
+            stored = self._groups.setdefault(group, {})
+            for name, array in arrays.items():
+                if name not in stored:
+                    stored[name] = empty_aligned(self._shape + array.shape[1:], array.dtype)
+                stop = start + len(array)
+                stored[name][chain, start:stop] = array
+        self.lengths[chain] = stop
+
+    def adopt(self, groups: Groups) -> None:
+        """Take over arrays that are already full."""
+        self._groups, self.lengths = groups, [self._shape[1]] * self._shape[0]
+
+    def rows(self, chain: int, start: int = 0) -> Groups:
+        return self._select(chain, slice(start, self.lengths[chain]))
+
+    def common_chains(self) -> list[int]:
+        """The chains to export together, when a stop has left them of unequal length.
+
+        These are all that have begun, unless the finished chains alone hold more draws.
+        """
+        begun = [chain for chain, length in enumerate(self.lengths) if length]
+        finished = [chain for chain in begun if self.lengths[chain] == self._shape[1]]
+        if not begun:
+            return list(range(len(self.lengths)))
+        together = len(begun) * min(self.lengths[chain] for chain in begun)
+        return finished if len(finished) * self._shape[1] > together else begun
+
+    def block(self, chains: Sequence[int]) -> Groups:
+        """These chains, cut to the shortest of them. With every chain it is a view."""
+        draws = slice(min(self.lengths[chain] for chain in chains))
+        return self._select(slice(None) if len(chains) == self._shape[0] else list(chains), draws)
+
+    def _select(self, chains: Any, draws: slice) -> Groups:
+        def view(array: np.ndarray) -> np.ndarray:
+            part = array[chains, draws]
+            # JAX arrays share this memory, and must never change.
+            part.flags.writeable = False
+            return part
+
+        return {g: {k: view(v) for k, v in arrays.items()} for g, arrays in self._groups.items()}
+
+    def __getstate__(self) -> Any:
+        return self._shape, [self.rows(chain) for chain in range(self._shape[0])]
+
+    def __setstate__(self, state: Any) -> None:
+        Table.__init__(self, *state[0])
+        for chain, rows in enumerate(state[1]):
+            self.append(chain, rows)
+
+
+@stored
+@dataclass
+class Tally:
+    """One chain's running totals.
+
+    Attributes:
+        divergences: How many in the current phase.
+        unkept: Evaluations, divergences and seconds since the last draw that thinning kept.
+    """
+
+    iteration: int = 0
+    divergences: int = 0
+    unkept: dict[str, float] = field(default_factory=dict)
+    timing: Timing = field(default_factory=Timing)
+
+
+@stored
+@dataclass
+class Recording:
+    """A run's draws, statistics and timing, and the sampler states from which it can go on.
+
+    Attributes:
+        sampler: The sampler's name and the settings that a diagnosis needs, as trace attributes.
+        states: One for each chain, or a single one for vectorized chains.
+        adaptation: For each chain, its inverse mass matrix.
+        running_seconds: Wall time during which at least one chain was at work.
+        earlier: The separate warmup that this run went on from, if any.
+    """
+
+    schedule: Schedule
+    sampler: dict[str, Any]
+    states: list[Any] = field(default_factory=list)
+    adaptation: list[Groups] = field(default_factory=list)
+    running_seconds: float = 0.0
+    postprocess_seconds: float = 0.0
+    stop_reason: str | None = None
+    earlier: "Recording | None" = None
+
+    def __post_init__(self) -> None:
+        plan = self.schedule
+        self.tallies = [Tally() for _ in range(plan.chains)]
+        self.tables: dict[Phase, Table] = {
+            "warmup": Table(plan.chains, plan.warmup),
+            "sampling": Table(plan.chains, plan.samples // plan.thinning),
+        }
+
+    @property
+    def finished(self) -> bool:
+        return all(tally.iteration == self.schedule.total for tally in self.tallies)
+
+    @property
+    def warmup_source(self) -> "Recording":
+        return self.earlier or self
+
+    def results(self, chain: int | None = None) -> Groups:
+        """The rows that ``get_samples`` gives: of one chain, or of the common chains together.
+
+        For a run of warmup alone these are warmup's rows, if they were saved, thinned like draws.
+        """
+        plan = self.schedule
+        of_warmup = plan.samples == 0 and plan.save_warmup
+        table = self.tables["warmup" if of_warmup else "sampling"]
+        rows = table.block(table.common_chains()) if chain is None else table.rows(chain)
+        if not of_warmup:
+            return rows
+        kept = slice(plan.warmup % plan.thinning + plan.thinning - 1, None, plan.thinning)
+        index = (slice(None), kept) if chain is None else kept
+        return {g: {k: x[index] for k, x in arrays.items()} for g, arrays in rows.items()}
+
+    def unequal_note(self) -> str | None:
+        """A sentence on what a stop has left out of the results, if anything."""
+        table = self.tables["sampling"]
+        if len(set(table.lengths)) == 1:
+            return None
+        chains = table.common_chains()
+        return (
+            f"The chains have {table.lengths} draws. Results hold the first "
+            f"{min(table.lengths[chain] for chain in chains)} of chains {chains}; "
+            "get_samples(chain=i) gives all of one chain's."
+        )
+
+    @property
+    def chain_timings(self) -> list[Timing]:
+        return [tally.timing for tally in self.tallies]
+
+    @property
+    def timing(self) -> Timing:
+        return pool_timings(self.chain_timings, self.running_seconds, self.postprocess_seconds)

@@ -1,1 +1,0 @@
-"""Running estimates from (count, seconds) pairs. Knows nothing of JAX."""

@@ -1,1 +1,0 @@
-"""Checks, findings and plots."""

@@ -1,1 +1,0 @@
-"""The parts of `check`: one file for each question that it asks of a model."""

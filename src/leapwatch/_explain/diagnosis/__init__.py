@@ -1,1 +1,0 @@
-"""What the draws and gradients of a finished run say about it."""

@@ -1,1 +1,0 @@
-"""The drawing behind the ``plot_*`` functions, one file a plot."""

@@ -1,0 +1,94 @@
+"""What a mass matrix costs HMC, from the covariances of the draws and of the gradients.
+
+Steps per effective draw grow as the longest axis over the step size, and the step size falls as
+the fourth root of the summed squared curvatures: Langmore et al. (2019), arXiv:1905.09813. The
+gradients' covariance is the mean curvature, so no Hessian is needed.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from leapwatch._geometry.run import Run
+
+_MOST_COLUMNS = 256
+_DRAWS_PER_COLUMN = 8
+# Keeps a covariance positive definite where draws repeat or rounding hides an axis.
+_JITTER = 1e-12
+
+
+class Axes(NamedTuple):
+    """Some columns under a mass matrix: the largest variance, and the summed squared curvatures."""
+
+    longest: float
+    stiffness: float
+
+
+def cost(parts: Iterable[Axes]) -> float:
+    """Proportional to gradients per effective draw."""
+    longest, stiffness = zip(*parts, strict=True)
+    return float(np.sqrt(max(longest)) * sum(stiffness) ** 0.25)
+
+
+def diagonal_axes(of_x: np.ndarray, of_g: np.ndarray, inverse_mass: np.ndarray) -> Axes:
+    """From variances alone, which cannot see correlations."""
+    return Axes(np.max(of_x / inverse_mass, initial=0), np.sum((of_g * inverse_mass) ** 2))
+
+
+def best_diagonal(run: Run) -> np.ndarray:
+    """√(Var x ÷ Var g): Seyboldt, Carlson and Carpenter, arXiv:2603.18845."""
+    return np.sqrt(run.of_x.variance[: run.g.shape[2]] / run.of_g.variance)
+
+
+def inflation(run: Run) -> np.ndarray:
+    """sd(x) × sd(g): 1 for an independent normal, and more for anything else."""
+    return np.sqrt(run.of_x.variance[: run.g.shape[2]] * run.of_g.variance)
+
+
+def most_columns(run: Run) -> int:
+    """The size of the largest covariance that we estimate."""
+    return min(_MOST_COLUMNS, run.total // _DRAWS_PER_COLUMN)
+
+
+@dataclass(frozen=True)
+class Covariances:
+    """Of the draws and of the gradients of some columns."""
+
+    x: np.ndarray
+    g: np.ndarray
+
+    @classmethod
+    def of(cls, run: Run, columns: np.ndarray) -> "Covariances":
+        def covariance(values: np.ndarray) -> np.ndarray:
+            flat = values[..., columns].reshape(run.total, -1).astype(float)
+            matrix = np.atleast_2d(np.cov(flat, rowvar=False))
+            return matrix + _JITTER * np.diag(np.diag(matrix))
+
+        return cls(covariance(run.x), covariance(run.g))
+
+    def axes(self, inverse_mass: np.ndarray) -> Axes:
+        sd = np.sqrt(np.diag(inverse_mass))
+        unit = np.outer(sd, sd)
+        correlation = inverse_mass / unit
+        whiten = _power(correlation, -0.5)
+        curvature = correlation @ (self.g * unit)
+        longest = np.linalg.eigvalsh(whiten @ (self.x / unit) @ whiten)[-1]
+        return Axes(float(longest), float(abs(np.sum(curvature * curvature.T))))
+
+    def best(self) -> np.ndarray:
+        """The M with M Cov(g) M = Cov(x), from the same paper as `best_diagonal`.
+
+        For a normal posterior this is its covariance, even if the chains have seen little of it.
+        """
+        sd = (np.diag(self.x) / np.diag(self.g)) ** 0.25
+        unit = np.outer(sd, sd)
+        root, inverse_root = _power(self.g * unit, 0.5), _power(self.g * unit, -0.5)
+        best = inverse_root @ _power(root @ (self.x / unit) @ root, 0.5) @ inverse_root
+        return unit * (best + best.T) / 2
+
+
+def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
+    values, vectors = np.linalg.eigh(matrix)
+    return (vectors * np.maximum(values, values[-1] * 1e-15) ** exponent) @ vectors.T

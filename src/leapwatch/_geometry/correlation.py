@@ -1,0 +1,115 @@
+"""`correlation`: a ridge, which a dense mass matrix would straighten."""
+
+import bisect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from leapwatch._geometry import mass_matrix
+from leapwatch._geometry.condition import Axes, Covariances, cost, inflation, most_columns
+from leapwatch._geometry.run import Run
+from leapwatch._report.phrases import quoted, rounded
+from leapwatch._report.report import Finding, Kind
+
+_LEAST_SAVING = 4
+# About what NUTS spends on an independent normal; nothing can be saved below it.
+_BEST_COST = 4
+# A smaller or simpler matrix is preferred while it costs at most this much more.
+_NEARLY_AS_GOOD = 1.3
+_MOST_PRUNED = 12
+_WINDOW_PER_COLUMN = 25
+_LONGEST_SETTING = 120
+
+
+class _Ridge:
+    """The columns that are most likely to lie in a ridge, under any choice of dense sites."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        # Correlation inflates sd(x) × sd(g), so this picks columns without a matrix of them all.
+        inflated = inflation(run)
+        ranked = run.usable[np.argsort(-inflated[run.usable])]
+        self.columns, rest = np.split(ranked, [most_columns(run)])
+        self.owners = run.layout.owners[self.columns]
+        self.sites = list(dict.fromkeys(self.owners))
+        self.covariances = Covariances.of(run, self.columns)
+        self._rest_owners, self._rest = run.layout.owners[rest], inflated[rest]
+
+    def blocks(self, sites: Sequence[str]) -> list[tuple[str, ...]]:
+        """The run's dense blocks, with those that touch these sites joined to them."""
+        touched = [block for block in self.run.dense if set(block) & set(sites)]
+        joined = tuple(sorted(set(sites).union(*touched)))
+        return [block for block in (joined, *self.run.dense) if block and block not in touched]
+
+    def cost(self, sites: Sequence[str], regulariser: float = 0.0) -> float:
+        """If adaptation found the draws' covariance within each block."""
+        within = np.eye(len(self.columns), dtype=bool)
+        rest = self._rest
+        for block in self.blocks(sites):
+            inside = np.isin(self.owners, block)
+            within |= np.outer(inside, inside)
+            rest = np.where(np.isin(self._rest_owners, block), 1.0, rest)
+        adapted = self.covariances.x * within + regulariser * np.eye(len(within))
+        return cost([self.covariances.axes(adapted), Axes(0, np.sum(rest**4))])
+
+    def fewest_sites(self) -> list[str]:
+        enough = _NEARLY_AS_GOOD * self.cost(self.sites)
+        counts = range(len(self.sites))
+        count = bisect.bisect(counts, False, key=lambda n: self.cost(self.sites[:n]) <= enough)
+        sites = self.sites[: max(count, 1)]
+        for site in sites[::-1][:_MOST_PRUNED]:
+            if (fewer := [s for s in sites if s != site]) and self.cost(fewer) <= enough:
+                sites = fewer
+        return sites
+
+
+def correlation(run: Run, cost_per_draw: float | None) -> Finding | None:
+    """``cost_per_draw`` is the run's gradients per effective draw, if known."""
+    most = np.inf if cost_per_draw is None else cost_per_draw / _BEST_COST
+    if min(len(run.usable), most_columns(run)) < 2 or most < _LEAST_SAVING:
+        return None
+    ridge = _Ridge(run)
+    now = ridge.cost([])
+    if not now / ridge.cost(ridge.sites) >= _LEAST_SAVING:
+        return None
+    sites = ridge.fewest_sites()
+    saving = min(now / ridge.cost(sites), most)
+
+    inside = np.flatnonzero(np.isin(ridge.owners, ridge.blocks(sites)[0]))
+    covariance = ridge.covariances.x[np.ix_(inside, inside)]
+    correlations = covariance / np.sqrt(np.outer(np.diag(covariance), np.diag(covariance)))
+    values = np.linalg.eigvalsh(correlations)
+    pair = np.unravel_index(np.argmax(np.abs(np.triu(correlations, 1))), correlations.shape)
+    first, second = (run.layout.label(ridge.columns[inside[i]]) for i in pair)
+    advice, fix = _advice(ridge, sites, f"about {rounded(saving)}× fewer gradients")
+    message = (
+        f"The posterior of {quoted(sites)} is a ridge, {rounded(np.sqrt(values[-1] / values[0]))}× "
+        f"longer than wide: {first} and {second} have correlation {correlations[pair]:.3f}. "
+        f"{advice}"
+    )
+    return Finding(Kind.CORRELATION, message, tuple(sites), fix=fix)
+
+
+def _advice(ridge: _Ridge, sites: list[str], saving: str) -> tuple[str, dict[str, Any]]:
+    run, blocks = ridge.run, ridge.blocks(sites)
+    if not mass_matrix.can_estimate(run, run.flat_order or blocks[0]):
+        return (
+            f"That is too many parameters for a dense mass matrix from these draws. For {saving}, "
+            "remove the redundancy: centre or QR-decompose predictors, or make effects sum to zero."
+        ), {}
+    fix = mass_matrix.dense_setting(run, blocks)
+    setting = f"dense_mass={fix['dense_mass']}"
+    if len(setting) > _LONGEST_SETTING:
+        setting = "a dense mass matrix for them"
+    size = len(run.layout.columns(run.flat_order or blocks[0]))
+    if mass_matrix.last_window(run) < _WINDOW_PER_COLUMN * size:
+        obstacle = "Warmup is short for learning that matrix"
+    elif ridge.cost(sites, mass_matrix.regulariser(run)) > _NEARLY_AS_GOOD * ridge.cost(sites):
+        obstacle = "NumPyro's regularisation would blunt that matrix"
+    else:
+        return f"Use {setting}, for {saving}.", fix
+    return (
+        f"Use {setting}, for {saving}. {obstacle}, so finding.fix holds a ready one: "
+        "NUTS(model, **finding.fix)."
+    ), mass_matrix.ready_matrix(run, blocks)

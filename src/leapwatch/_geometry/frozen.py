@@ -1,0 +1,166 @@
+"""`stuck-chain` and `precision`: draws that do not move, or that have few floats to move on."""
+
+from typing import Any
+
+import numpy as np
+from numpyro.infer import init_to_value
+
+from leapwatch._geometry.run import Run
+from leapwatch._report.phrases import percent, rounded, which_chains
+from leapwatch._report.report import Finding, Kind
+
+_FLOATS_PER_SCALE = 4
+# The change in log-density from one float to the next at which the grid hinders the sampler.
+_COARSE_STEP = 0.1
+_FEWEST_MOVES = 0.02
+# A funnel's neck holds a chain for a while too, so only a pause this long is called stuck.
+_LONGEST_PAUSE = 0.75
+_COLLAPSED_RATIO = 1e-3
+_COLLAPSED_STEP = 1e-8
+
+
+def nonfinite(run: Run) -> Finding | None:
+    """NaN or infinity among the stored numbers, which no other statistic can use."""
+    for kind, noun, moments in (
+        (Kind.NONFINITE_VALUE, "draws", run.of_x),
+        (Kind.NONFINITE_GRADIENT, "gradients", run.of_g),
+    ):
+        if (bad := ~np.isfinite(moments.means)).any():
+            column = int(np.argmax(bad.any(0)))
+            site, index = run.layout.locate(column)
+            chains = run.numbers(bad.any(1))
+            message = (
+                f"The {noun} of {run.layout.label(column)} hold NaN or infinity in "
+                f"{which_chains(run.numbers(bad[:, column]))}. Find the operation that gives it "
+                "with lw.check(model, points=draws)."
+            )
+            return Finding(kind, message, (site,), index, chains)
+    return None
+
+
+def stuck_chains(run: Run) -> np.ndarray:
+    """Flags for the chains that have stopped as a whole."""
+    return _frozen(run) | _collapsed(run)
+
+
+def precision(run: Run, stuck: np.ndarray) -> Finding | None:
+    spacing = run.epsilon * 2.0 ** np.floor(np.log2(np.abs(run.of_x.means)))
+    floats = np.sqrt(run.of_x.variances) / spacing
+    few = (floats < _FLOATS_PER_SCALE) & run.watched & ~run.discrete
+    # Only a gradient tells that a site which never moves was being pushed.
+    blamed = few & ~stuck[:, None] & (floats > 0)
+    size = run.g.shape[2]
+    steps = np.sqrt(run.of_g.variances + run.of_g.means**2) * spacing[:, :size]
+    # A stuck chain visits few floats in any case. They are to blame if they are coarse for all.
+    coarse = stuck.all() & (steps > _COARSE_STEP).all(0)
+    blamed[:, :size] = few[:, :size] & (~stuck[:, None] | coarse)
+    if not blamed.any():
+        return None
+    column = int(np.argmax(np.where(blamed, spacing, 0).max(0)))
+    chain = int(np.argmax(blamed[:, column]))
+    site, index = run.layout.locate(column)
+    distinct = len(np.unique(run.x[chain, :, column]))
+    is_double = run.epsilon[column] <= np.finfo(float).eps
+    message = (
+        f"{run.layout.label(column)} takes {distinct} distinct value{'s' * (distinct > 1)} in "
+        f"{run.length} draws of chain {run.chains[chain]}: near "
+        f"{run.of_x.means[chain, column]:.6g} floats are {spacing[chain, column]:.3g} apart, "
+        "too coarse for the sampler's steps. "
+        "Sample an offset from a fixed reference"
+        + ("." if is_double else ", or call numpyro.enable_x64() first.")
+    )
+    sites = tuple(dict.fromkeys([site, *run.layout.owners[blamed.any(0)]]))
+    return Finding(Kind.PRECISION, message, sites, index, run.numbers(blamed.any(1)))
+
+
+def stuck_chain(run: Run, stuck: np.ndarray) -> Finding | None:
+    if not stuck.any():
+        return _stuck_site(run)
+    chain, chains = int(np.argmax(stuck)), run.numbers(stuck)
+    step = _step_sizes(run)
+    fact = f"moves in {percent(_moves(run)[chain].mean())} of its draws"
+    if _collapsed(run)[chain]:
+        fact = f"has a step size of {step[chain]:.2g}"
+        fact += "" if stuck.all() else f", against {step[~stuck].max():.2g} elsewhere"
+    elif (pause := _longest_pause(_moves(run)[chain])) > _LONGEST_PAUSE * run.length:
+        fact = f"stays at one point for {pause} of its {run.length} draws"
+    message = f"Chain {chains[0]} {fact}"
+    message += f"; {which_chains(chains[1:])} did no better. " if chains[1:] else ". "
+
+    column = _steepest(run, chain, stuck)
+    site, index = (None, None) if column is None else run.layout.locate(column)
+    if column is not None:
+        message += (
+            f"The gradient there is steepest in {run.layout.label(column)}, at "
+            f"{run.of_x.means[chain, column]:.3g} (unconstrained). "
+        )
+    advice, fix = _advice(run, stuck)
+    return Finding(Kind.STUCK_CHAIN, message + advice, (site,) if site else (), index, chains, fix)
+
+
+def _stuck_site(run: Run) -> Finding | None:
+    """A site without gradients that stands still while the rest of its chain moves."""
+    still = (run.of_x.variances == 0) & run.watched & ~run.discrete
+    still[:, : run.g.shape[2]] = False
+    if not still.any():
+        return None
+    column = int(np.argmax(still.any(0)))
+    site, index = run.layout.locate(column)
+    chains = run.numbers(still[:, column])
+    message = (
+        f"{run.layout.label(column)} never changes in {which_chains(chains)}, so its R-hat and "
+        "ESS mean nothing. Unless it is a constant by design, either nothing updates it or its "
+        "steps are lost to rounding: check its Gibbs update, or sample it in float64."
+    )
+    return Finding(Kind.STUCK_CHAIN, message, (site,), index, chains)
+
+
+def _advice(run: Run, stuck: np.ndarray) -> tuple[str, dict[str, Any]]:
+    if not stuck.all():
+        healthy = int(np.argmin(stuck))
+        start = {site: np.array(draws[healthy, -1]) for site, draws in run.draws.items()}
+        advice = (
+            "Do not use its draws. Find what is singular there, or start where chain "
+            f"{run.chains[healthy]} ended"
+        )
+        if run.flat_order:
+            return f"{advice}, with init_params.", {}
+        return f"{advice}, as finding.fix does.", {"init_strategy": init_to_value(values=start)}
+    step, rate = _step_sizes(run), run.stats.get("acceptance_rate")
+    if rate is not None and rate.mean() < 0.05 and step.min() == step.max() > _COLLAPSED_STEP:
+        advice = f"A step size of {rounded(step[0])} is too long: let a warmup adapt it."
+        return advice, {"adapt_step_size": True} if run.settings.get("tuning_steps") else {}
+    return "Cause unknown. Try other initial values, a longer warmup, and float64.", {}
+
+
+def _steepest(run: Run, chain: int, stuck: np.ndarray) -> int | None:
+    squares = run.of_g.variances + run.of_g.means**2
+    own = squares[chain] / (1 if stuck.all() else squares[~stuck].mean(0))
+    return int(np.nanargmax(own)) if (own > 0).any() else None
+
+
+def _moves(run: Run) -> np.ndarray:
+    """Whether each draw differs from the one before. A Gibbs step alone is no move."""
+    smooth = ~run.discrete if not run.discrete.all() else run.discrete
+    return np.stack([((chain[1:] != chain[:-1]) & smooth).any(1) for chain in run.x])
+
+
+def _longest_pause(moves: np.ndarray) -> int:
+    return int(np.diff(np.flatnonzero(np.concatenate([[True], moves, [True]]))).max())
+
+
+def _frozen(run: Run) -> np.ndarray:
+    moves = _moves(run)
+    pauses = np.array([_longest_pause(chain) for chain in moves])
+    return (moves.mean(1) < _FEWEST_MOVES) | (pauses > _LONGEST_PAUSE * run.length)
+
+
+def _step_sizes(run: Run) -> np.ndarray:
+    if "step_size" not in run.stats:
+        return np.full(len(run.chains), np.nan)
+    return np.median(run.stats["step_size"].astype(float), axis=1)
+
+
+def _collapsed(run: Run) -> np.ndarray:
+    step = _step_sizes(run)
+    return (step < _COLLAPSED_RATIO * step.max()) | (step < _COLLAPSED_STEP)

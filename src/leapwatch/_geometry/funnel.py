@@ -1,0 +1,152 @@
+"""`funnel`: the size of one site's gradient depends on the value of another."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtri
+
+from leapwatch._geometry.mixing import effective_size
+from leapwatch._geometry.run import Run, batches, by_batch
+from leapwatch._report.phrases import quoted, rounded
+from leapwatch._report.report import Finding, Kind
+
+_LEAST_RATIO = 4
+_LEAST_WIDENING = 2
+_END_SHARE = 0.1
+_FALSE_ALARMS = 0.001
+# Only this many sites and single columns are tried against every column, so time stays linear.
+_MOST_TARGETS = 48
+# A gradient of exactly zero has no logarithm.
+_SMALLEST = 1e-6
+
+
+@dataclass(frozen=True)
+class _Link:
+    """Columns whose gradient is e^change times larger where the driver is high than where low."""
+
+    columns: np.ndarray
+    driver: int
+    change: float
+    narrowing: float
+
+
+def funnel(run: Run) -> Finding | None:
+    if not len(run.usable) or run.layout.size < 2:
+        return None
+    targets = _targets(run)
+    sizes = np.stack([_log_size(run, columns) for columns in targets], axis=2)
+    correlations = _correlations(run, sizes)
+    needed = -ndtri(_FALSE_ALARMS / (2 * correlations.size))
+    links = []
+    for i, columns in enumerate(targets):
+        correlations[i, columns] = 0
+        driver = int(np.argmax(np.abs(correlations[i])))
+        if correlations[i, driver] and (link := _link(run, columns, sizes[..., i], driver, needed)):
+            links.append(link)
+    if not links:
+        return None
+
+    # A group mean has as steep a gradient as its members, but they are more, and they narrow.
+    strongest = max(links, key=lambda link: abs(link.change))
+    owners, spans = run.layout.owners, run.layout.spans
+    links = [link for link in links if owners[link.driver] == owners[strongest.driver]]
+
+    def rank(link: _Link) -> tuple[bool, int, int, float]:
+        span = spans[owners[link.columns[0]]]
+        alike = link.change / strongest.change > 0.5
+        return alike, span.stop - span.start, len(link.columns), link.narrowing
+
+    links.sort(key=rank, reverse=True)
+    return _finding(run, links[0], [owners[link.columns[0]] for link in links])
+
+
+def _targets(run: Run) -> list[np.ndarray]:
+    """Whole sites, and single columns in case each has a scale of its own."""
+
+    def tail_weight(g: np.ndarray) -> np.ndarray:
+        return np.sqrt(np.mean(g**2, axis=(0, 1))) / np.mean(np.abs(g), axis=(0, 1))
+
+    # A gradient whose scale varies is a scale mixture, and so has heavy tails.
+    weights = by_batch(tail_weight, run.g)
+    singles = run.usable[np.argsort(-weights[run.usable])[:_MOST_TARGETS]]
+    by_site = np.split(run.usable, np.flatnonzero(np.diff(_site_numbers(run))) + 1)
+    sites = sorted((c for c in by_site if len(c) > 1), key=lambda c: -weights[c].mean())
+    return [*sites[:_MOST_TARGETS], *singles[:, None]]
+
+
+def _site_numbers(run: Run) -> np.ndarray:
+    starts = [span.start for span in run.layout.spans.values()]
+    return np.searchsorted(starts, run.usable, side="right")
+
+
+def _log_size(run: Run, columns: np.ndarray) -> np.ndarray:
+    """The log of the root mean square gradient, at each draw, less its chain's mean."""
+    squares = np.zeros(run.x.shape[:2])
+    for part in batches(run.g[..., : len(columns)]):
+        chosen = columns[part]
+        squares += run.g[..., chosen].astype(float) ** 2 @ (1 / run.of_g.variance[chosen])
+    size = np.log(squares + _SMALLEST**2 * squares.mean()) / 2
+    # Chains in separate modes may differ in scale with no funnel between them.
+    return size - size.mean(1, keepdims=True)
+
+
+def _correlations(run: Run, sizes: np.ndarray) -> np.ndarray:
+    flat = sizes.reshape(run.total, -1)
+    unit = flat / np.linalg.norm(flat, axis=0)
+
+    def with_sizes(x: np.ndarray) -> np.ndarray:
+        centred = (x - x.mean(1, keepdims=True)).reshape(run.total, -1)
+        return unit.T @ centred / np.linalg.norm(centred, axis=0)
+
+    found = by_batch(with_sizes, run.x)
+    return np.where(np.isfinite(found) & run.watched & ~run.discrete, found, 0)
+
+
+def _link(
+    run: Run, columns: np.ndarray, size: np.ndarray, driver: int, needed: float
+) -> _Link | None:
+    value = run.x[..., driver] - run.of_x.means[:, driver, None]
+    order, count = np.argsort(value, axis=None), int(_END_SHARE * run.total)
+    low, high = order[:count], order[-count:]
+    change = float(size.flat[high].mean() - size.flat[low].mean())
+    if not abs(change) >= np.log(_LEAST_RATIO):
+        return None
+    slope = np.sum(value * size) / np.sum(value**2)
+    residual = size - slope * value
+    count = min(effective_size(residual[..., None])[0], run.total)
+    if not abs(slope) * value.std() / residual.std() * np.sqrt(count) >= needed:
+        return None
+    x = run.x[..., columns[0]].ravel().astype(float)
+    narrowing = np.sign(change) * np.log(x[low].std() / x[high].std())
+    return _Link(columns, driver, change, float(np.nan_to_num(narrowing)))
+
+
+def _finding(run: Run, link: _Link, affected: list[str]) -> Finding:
+    site, index = run.layout.locate(link.columns[0])
+    alone = len(link.columns) == 1
+    target = run.layout.label(link.columns[0]) if alone else quoted([site])
+    driver, scale = run.layout.label(link.driver), run.layout.owners[link.driver]
+    index = index if alone else None
+    advice = f"Non-centre {quoted([site])}: {_reparam(site)}."
+    if link.narrowing < -np.log(_LEAST_WIDENING):
+        # A funnel narrows where its gradient grows. This widens, so it is a ridge that bends.
+        advice = f"The ridge is curved: sample {driver} as an offset from what {target} predicts."
+        site, index = run.layout.locate(link.driver)
+    elif scale == site:
+        advice = f"Sample {target} in units of the scale that {driver} sets."
+    elif link.change > 0:
+        advice = (
+            f"If {quoted([site])} is multiplied by that scale, the data pin it down: centre it "
+            f"instead. If {driver} is its precision, non-centre it: {_reparam(site)}."
+        )
+    message = (
+        f"The gradient of {target} is {rounded(np.exp(abs(link.change)))}× larger where {driver} "
+        f"is {'high' if link.change > 0 else 'low'} than at the opposite extreme. "
+        f"No one step size suits both, so the steep part is undersampled. {advice}"
+    )
+    sites = tuple(dict.fromkeys([site, scale, *affected]))
+    return Finding(Kind.FUNNEL, message, sites, index)
+
+
+def _reparam(site: str) -> str:
+    return f"numpyro.handlers.reparam(model, {{{site!r}: LocScaleReparam(0)}})"

@@ -1,0 +1,81 @@
+"""ArviZ's R-hat and ESS for every column, and the limits that they should meet."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import arviz as az
+import numpy as np
+from scipy.special import chdtri
+
+from leapwatch._compat.arviz import of_each_column
+from leapwatch._geometry.run import Run, batches
+
+# Vehtari et al. (2021), arXiv:1903.08008, ask for 100 effective draws a chain.
+_ESS_PER_CHAIN = 100
+# A short run cannot reach that, however well it mixes.
+_ESS_SHARE = 0.1
+_FALSE_ALARMS = 0.01
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """By column. One that is not watched has an infinite ESS and an R-hat of 1.
+
+    Attributes:
+        least_ess: What both ESS should reach.
+        most_rhat: What chance can give among this many columns, at that ESS.
+    """
+
+    bulk: np.ndarray
+    tail: np.ndarray
+    rhat: np.ndarray
+    least_ess: float
+    most_rhat: float
+
+    @property
+    def ess(self) -> np.ndarray:
+        return np.fmin(self.bulk, self.tail)
+
+    @property
+    def poor(self) -> np.ndarray:
+        # Written so that a NaN fails.
+        return ~((self.ess >= self.least_ess) & (self.rhat <= self.most_rhat))
+
+
+def measure_mixing(run: Run) -> Mixing:
+    bulk, tail, rhat = (np.full(run.layout.size, value) for value in (np.inf, np.inf, 1.0))
+    for part in batches(run.x):
+        columns = part.start + np.flatnonzero(run.watched[part])
+        if not len(columns):
+            continue
+        x = run.x[..., columns]
+        bulk[columns] = effective_size(x, "bulk")
+        tail[columns] = _by_column(az.ess, x, method="tail", prob=(0.05, 0.95))
+        # ArviZ gives no R-hat for one chain, so its halves stand in for two.
+        half = run.length // 2
+        chains = x if len(x) > 1 else np.concatenate([x[:, :half], x[:, -half:]])
+        rhat[columns] = _by_column(az.rhat, chains)
+        if (whole := run.discrete[columns]).any():
+            # Folding an evenly split indicator leaves a constant, and its tails are its bulk.
+            rhat[columns[whole]] = _by_column(az.rhat, chains[..., whole], method="z_scale")
+    tail[run.discrete] = np.inf
+    # ArviZ counts every draw of a constant as effective, and its R-hat there is rounding noise.
+    still = run.watched & (run.of_x.variances == 0).all(0)
+    bulk[still], rhat[still] = 1, np.nan
+
+    least = min(_ESS_PER_CHAIN * len(run.chains), _ESS_SHARE * run.total)
+    # Between m half-chains, (R-hat² − 1) × ESS ÷ m is about a chi-square over its m − 1 degrees.
+    halves = 2 * max(len(run.chains), 2)
+    chance = chdtri(halves - 1, _FALSE_ALARMS / max(run.watched.sum(), 1)) / (halves - 1)
+    return Mixing(bulk, tail, rhat, least, max(1.01, float(np.sqrt(1 + chance * halves / least))))
+
+
+def effective_size(values: np.ndarray, method: str = "mean") -> np.ndarray:
+    """The ESS of each column of an array of shape (chain, draw, column)."""
+    return _by_column(az.ess, values, method=method)
+
+
+def _by_column(statistic: Any, values: np.ndarray, **options: Any) -> np.ndarray:
+    # Each column's draws are made contiguous, since ArviZ takes them one column at a time.
+    columns = np.ascontiguousarray(np.moveaxis(values, 2, 0), float)
+    return of_each_column(statistic, columns, **options)

@@ -1,0 +1,84 @@
+"""`scale`: a mass matrix that is far from what the draws and gradients imply."""
+
+import numpy as np
+
+from leapwatch._geometry import mass_matrix
+from leapwatch._geometry.condition import Covariances, best_diagonal, cost, diagonal_axes
+from leapwatch._geometry.run import Run
+from leapwatch._report.phrases import rounded, which_chains
+from leapwatch._report.report import Finding, Kind
+
+_LEAST_SAVING = 4
+
+
+def scale(run: Run) -> Finding | None:
+    sites = run.gradient_sites
+    if not len(run.usable) or not set(sites) <= run.inverse_mass.keys():
+        return None
+    adapted = np.concatenate([run.inverse_mass[site] for site in sites], axis=1)
+    blocks = {
+        block: Covariances.of(run, run.layout.columns(block))
+        for block in run.dense
+        if mass_matrix.can_estimate(run, block)
+    }
+    in_blocks = np.isin(run.layout.owners[run.usable], [s for block in run.dense for s in block])
+    plain = run.usable[~in_blocks]
+    if not blocks and not len(plain):
+        return None
+    ideal = [covariances.axes(covariances.best()) for covariances in blocks.values()]
+
+    def saving(chain: int) -> float:
+        # A chain is judged by its own draws, so that chains in separate modes do not count.
+        of_x, of_g = run.of_x.variances[chain, plain], run.of_g.variances[chain, plain]
+        dense = [c.axes(run.dense[block][chain].astype(float)) for block, c in blocks.items()]
+        now = cost([diagonal_axes(of_x, of_g, adapted[chain, plain]), *dense])
+        return now / cost([diagonal_axes(of_x, of_g, np.sqrt(of_x / of_g)), *ideal])
+
+    savings = np.array([saving(chain) for chain in range(len(run.chains))])
+    flagged = savings >= _LEAST_SAVING
+    if not flagged.any():
+        return None
+    chain = int(np.nanargmax(savings))
+    column, ratio = _worst(run, chain, adapted[chain], plain, list(blocks))
+    site, index = run.layout.locate(column)
+    chains = () if flagged.all() else run.numbers(flagged)
+    message = (
+        f"The mass matrix{f' of {which_chains(chains)}' if chains else ''} makes steps in "
+        f"{run.layout.label(column)} {rounded(max(ratio, 1 / ratio))}× too "
+        f"{'long' if ratio > 1 else 'short'}. {_cause(run, adapted[chain], column, ratio)} "
+        f"For about {rounded(np.median(savings[flagged]))}× fewer gradients, use the ready "
+        "inverse_mass_matrix in finding.fix: NUTS(model, **finding.fix)."
+    )
+    fix = mass_matrix.ready_matrix(run, list(run.dense))
+    return Finding(Kind.SCALE, message, (site,), index, chains, fix)
+
+
+def _worst(
+    run: Run, chain: int, adapted: np.ndarray, plain: np.ndarray, blocks: list[tuple[str, ...]]
+) -> tuple[int, float]:
+    """The column whose steps are furthest from the right length, and the ratio to that length."""
+    ratios = np.ones(len(adapted))
+    # Anything from the best diagonal up to the variance, which NumPyro aims for, is right.
+    best, variance = best_diagonal(run)[plain], run.of_x.variance[plain]
+    ratios[plain] = adapted[plain] / np.clip(adapted[plain], best, np.maximum(best, variance))
+    for block in blocks:
+        columns = run.layout.columns(block)
+        masses = np.diag(np.linalg.pinv(run.dense[block][chain].astype(float), rtol=1e-14))
+        # In a dense block the width across the ridge counts as well as the length along it.
+        across = run.of_g.variance[columns] / masses
+        along = adapted[columns] / run.of_x.variance[columns]
+        ratios[columns] = np.where(across * along > 1, across, along)
+    column = int(np.nanargmax(np.abs(np.log(ratios))))
+    return column, float(np.sqrt(ratios[column]))
+
+
+def _cause(run: Run, adapted: np.ndarray, column: int, ratio: float) -> str:
+    if (adapted == 1).all():
+        return "It was never adapted: give it a warmup, with adapt_mass_matrix=True."
+    added = mass_matrix.regulariser(run)
+    if ratio > 1 and added * run.of_g.variance[column] > ratio**2 / 4:
+        return (
+            f"NumPyro adds {added:.0e} to each adapted variance, and the posterior's there is "
+            f"{1 / run.of_g.variance[column]:.0e}: rescale the parameter or its predictor."
+        )
+    return "Warmup has not learned its scale: lengthen it, or rescale the parameter."

@@ -1,1 +1,0 @@
-"""Everything that runs a model: wrappers, the chunked driver, the benchmark."""

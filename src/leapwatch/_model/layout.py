@@ -1,0 +1,39 @@
+"""The map between sites and the columns of a flat vector."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from leapwatch._report.phrases import subscript
+from leapwatch._types import Array, Index
+
+
+class Layout:
+    """Which columns belong to which site."""
+
+    def __init__(self, shapes: Mapping[str, Index]) -> None:
+        self.shapes = dict(shapes)
+        sizes = [math.prod(shape) for shape in shapes.values()]
+        ends = np.cumsum([0, *sizes]).tolist()
+        self.spans = {site: slice(*ends[i : i + 2]) for i, site in enumerate(shapes)}
+        self.ranges = {site: range(s.start, s.stop) for site, s in self.spans.items()}
+        self.owners = np.repeat(np.array(list(shapes), object), sizes)
+        self.size: int = ends[-1]
+
+    def locate(self, column: int) -> tuple[str, Index | None]:
+        site = self.owners[column]
+        index = np.unravel_index(column - self.spans[site].start, self.shapes[site])
+        return site, tuple(map(int, index)) or None
+
+    def label(self, column: int) -> str:
+        """``"theta"[3]``."""
+        site, index = self.locate(column)
+        return f'"{site}"{subscript(index)}'
+
+    def columns(self, sites: Sequence[str]) -> np.ndarray:
+        return np.array([i for site in sites for i in self.ranges[site]], int)
+
+    def split(self, flat: Array) -> dict[str, Any]:
+        return {site: flat[span].reshape(self.shapes[site]) for site, span in self.spans.items()}

@@ -1,0 +1,50 @@
+"""Reads traced programs, and compiles the short-lived ones that the checks run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Literal, jaxprs_in_params
+
+from leapwatch._model.source import Place, place_of
+
+
+def compile_quickly(function: Callable[..., Any], fuse: bool = True) -> Callable[..., Any]:
+    """`jax.jit` for a program that runs too few times to repay the optimiser's work."""
+    options: dict[str, Any] = {"xla_backend_optimization_level": 0}
+    if not fuse:
+        options["xla_disable_hlo_passes"] = "fusion"
+    return jax.jit(function, compiler_options=options)
+
+
+def operations(equations: Any, outer: Place | None = None) -> Iterator[tuple[Any, Place | None]]:
+    """Every operation, those inside calls and loops too, with the user's line that made it."""
+    for equation in equations:
+        place = place_of(equation) or outer
+        yield equation, place
+        for inner in jaxprs_in_params(equation.params):
+            yield from operations(inner.eqns, place)
+
+
+def feeding(equations: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+    """The operations that the outputs depend on."""
+    needed, kept = _variables(outputs), []
+    for equation in reversed(equations):
+        if needed.intersection(equation.outvars):
+            needed |= _variables(equation.invars)
+            kept.append(equation)
+    return kept[::-1]
+
+
+def fed_by(equations: Sequence[Any], source: Any) -> list[Any]:
+    """The operations that depend on one input."""
+    reached, kept = {source}, []
+    for equation in equations:
+        if reached & _variables(equation.invars):
+            reached.update(equation.outvars)
+            kept.append(equation)
+    return kept
+
+
+def _variables(atoms: Sequence[Any]) -> set[Any]:
+    return {atom for atom in atoms if not isinstance(atom, Literal)}

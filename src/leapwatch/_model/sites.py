@@ -1,0 +1,57 @@
+"""What is known of one site of a model."""
+
+import re
+from collections.abc import Container
+from dataclasses import dataclass
+
+import numpyro.distributions as dist
+
+from leapwatch._model.source import Place
+from leapwatch._types import Index, Message
+
+
+@dataclass(frozen=True)
+class Site:
+    """A sample or deterministic site.
+
+    Attributes:
+        shape: Of its value, which for a simplex or a matrix is not its unconstrained shape.
+        dims: Its plates and then its event dimensions, as ArviZ names them.
+        family: Its distribution's name, or ``None`` for a deterministic site.
+        place: The user's line that declares it.
+    """
+
+    shape: Index
+    dims: list[str]
+    family: str | None
+    place: Place | None
+
+    @classmethod
+    def read(cls, site: Message, place: Place | None) -> "Site":
+        name = type(unwrapped(site["fn"])).__name__ if site["type"] == "sample" else None
+        return cls(getattr(site["value"], "shape", ()), dims_of(site), name, place)
+
+
+def dims_of(site: Message) -> list[str]:
+    plates = sorted(site["cond_indep_stack"], key=lambda frame: frame.dim)
+    return [*(frame.name for frame in plates), *site.get("infer", {}).get("event_dims", ())]
+
+
+def is_latent(site: Message) -> bool:
+    """Whether NUTS moves this site."""
+    return site["type"] == "sample" and not site["is_observed"] and not site["fn"].is_discrete
+
+
+def unwrapped(fn: dist.Distribution) -> dist.Distribution:
+    """The distribution as the user wrote it, without NumPyro's wrappers."""
+    while isinstance(fn, dist.Independent | dist.ExpandedDistribution | dist.MaskedDistribution):
+        fn = fn.base_dist
+    return fn
+
+
+def owner(name: str, latent: Container[str]) -> str:
+    """The user's site behind a Jacobian term, or behind the first steps of an enumerated scan."""
+    jacobian = re.fullmatch(r"_(.+)_log_det", name, re.DOTALL)
+    if jacobian and (site := re.sub(r"^(_PREV_)+", "", jacobian[1])) in latent:
+        return site
+    return re.sub(r"^(_PREV_)+", "", name)

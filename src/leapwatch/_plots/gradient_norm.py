@@ -1,0 +1,45 @@
+"""The gradient's norm over the run."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+
+from leapwatch._plots import canvas
+from leapwatch._plots.phases import Stretch, divergent
+from leapwatch._report.text import plot_text
+
+_MAX_ROWS = 8
+
+
+def norm_over(gradients: xr.Dataset) -> np.ndarray:
+    """By chain and draw, the Euclidean norm over all that a group holds."""
+    arrays = (x.values for x in gradients.data_vars.values())
+    return np.sqrt(sum(np.square(x, dtype=float).sum(tuple(range(2, x.ndim))) for x in arrays))
+
+
+def draw_gradient_norm(phases: list[Stretch], norms: list[np.ndarray], title: str) -> Figure:
+    """One row a chain, or all in one where they are many."""
+    chains = phases[-1].stats["chain"].values
+    rows = len(chains) if len(chains) <= _MAX_ROWS else 1
+    figure = canvas.new_figure(7.5, 1.2 + max(1.1 * rows, 2.2))
+    grid = figure.subplots(rows, sharex=True, sharey=True, squeeze=False)[:, 0]
+    for phase, norm in zip(phases, norms, strict=True):
+        # Divergences in warmup are how the step size is found, and mean nothing.
+        marked = divergent(phase.stats) & (not phase.prefix)
+        for i, (values, marks) in enumerate(zip(norm, marked, strict=True)):
+            axes, colour = grid[i % rows], canvas.chain_colour(i, len(chains))
+            alpha = 1 if rows == len(chains) else 0.3
+            axes.plot(phase.iterations, values, color=colour, linewidth=0.6, alpha=alpha)
+            axes.plot(phase.iterations[marks], values[marks], markersize=5, **canvas.DIVERGENCE)
+    for axes, chain in zip(grid, chains, strict=False):
+        label = f"chain {chain}" if rows == len(chains) else f"{len(chains)} chains"
+        axes.set_ylabel(plot_text(label))
+        axes.margins(x=0.005)
+        keys = canvas.shade_warmup(axes, phases[0].iterations[-1] if phases[0].prefix else 0)
+    canvas.scale_to_fit(grid[0], norms)
+    lost = sum(np.count_nonzero(~np.isfinite(norm)) for norm in norms)
+    grid[0].set_title(plot_text(title) + f" ({lost} not finite)" * bool(lost), loc="left")
+    grid[-1].set_xlabel("iteration")
+    if not phases[-1].prefix:
+        keys += canvas.divergence_keys(phases[-1].stats)
+    return canvas.finish(figure, keys)

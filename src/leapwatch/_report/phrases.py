@@ -1,0 +1,47 @@
+"""Numbers and lists as findings write them."""
+
+import math
+from collections.abc import Sequence
+
+from leapwatch._types import Index
+
+_MOST_LISTED = 4
+
+
+def rounded(value: float) -> str:
+    """Two or three figures, without an exponent where that reads well."""
+    if not math.isfinite(value):
+        return "undefined" if math.isnan(value) else "infinite"
+    return f"{value:,.0f}" if 9.95 <= abs(value) < 1e6 else f"{value:.2g}"
+
+
+def percent(share: float) -> str:
+    return f"{rounded(100 * share)}%"
+
+
+def rhat_text(rhat: float) -> str:
+    return f"{rhat:.2f}" if rhat < 10 else rounded(rhat)
+
+
+def listed(items: Sequence[object]) -> str:
+    """``a, b and c``, cut short if there are many."""
+    words = list(map(str, items))
+    if len(words) > _MOST_LISTED:
+        words = [*words[: _MOST_LISTED - 1], f"{len(words) - _MOST_LISTED + 1} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def quoted(sites: Sequence[str]) -> str:
+    return listed([f'"{site}"' for site in sites])
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def which_chains(chains: Sequence[int]) -> str:
+    return f"chain{'s' * (len(chains) > 1)} {listed(chains)}"
+
+
+def subscript(index: Index | None) -> str:
+    return f"[{', '.join(map(str, index))}]" if index else ""

@@ -1,0 +1,98 @@
+"""What `check` and `diagnose` return, and how it prints."""
+
+import textwrap
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Literal
+
+from leapwatch._pickles import stored
+from leapwatch._report.text import html_block, html_text, printable
+
+_WIDTH = 100
+_MAX_LINES = 24
+
+
+@stored
+class Kind(StrEnum):
+    """What a finding is about. Each member equals its string, such as ``"funnel"``."""
+
+    BAD_DATA = "bad-data"
+    BAD_INIT = "bad-init"
+    NONFINITE_VALUE = "nonfinite-value"
+    NONFINITE_GRADIENT = "nonfinite-gradient"
+    WRONG_GRADIENT = "wrong-gradient"
+    PRECISION = "precision"
+    COMPILE = "compile"
+    SLOW_BACKWARD = "slow-backward"
+    STUCK_CHAIN = "stuck-chain"
+    CORRELATION = "correlation"
+    FUNNEL = "funnel"
+    SCALE = "scale"
+    DIVERGENCES = "divergences"
+    MAX_DEPTH = "max-depth"
+    POOR_MIXING = "poor-mixing"
+    BIAS = "bias"
+
+
+@stored
+@dataclass(frozen=True)
+class Finding:
+    """One fault or inefficiency, with its evidence and what to do about it.
+
+    Attributes:
+        kind: What it is about; a string enum.
+        message: The evidence and the advice.
+        sites: The sites involved, led by the one to change.
+        index: The element of the first site, or ``None`` if no single element is at fault.
+        chains: The chains affected; empty where that does not apply.
+        fix: Kernel arguments that cure it, as in ``NUTS(model, **finding.fix)``; empty if the
+            model or the data must change.
+    """
+
+    kind: Kind
+    message: str
+    sites: tuple[str, ...] = ()
+    index: tuple[int, ...] | None = None
+    chains: tuple[int, ...] = ()
+    fix: Mapping[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"[{self.kind}] {printable(self.message)}"
+
+
+@stored
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Findings about a model or a run. It prints in under 25 lines and renders in a notebook.
+
+    Attributes:
+        findings: Worst first; empty for a healthy model.
+        bottleneck: ``"code"``, ``"geometry"``, ``"compile"`` or ``None``.
+        summary: The lines that open the report. Their wording may change.
+    """
+
+    findings: tuple[Finding, ...] = ()
+    bottleneck: Literal["code", "geometry", "compile"] | None = None
+    summary: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        lines = [part for line in self.summary for part in _wrap(printable(line))]
+        for shown, finding in enumerate(self.findings):
+            block = _wrap(f"{shown + 1}. {finding}")
+            room = _MAX_LINES - 1 - len(lines)
+            if shown and len(block) > room:
+                lines.append(f"... and {len(self.findings) - shown} more in report.findings.")
+                break
+            lines += block if len(block) <= room else [*block[: room - 1], "   ..."]
+        return "\n".join(lines if self.findings else [*lines, "No findings."])
+
+    def _repr_html_(self) -> str:
+        summary = "".join(f"<div>{html_text(line)}</div>" for line in self.summary)
+        items = "".join(f"<li><b>{f.kind}</b>: {html_text(f.message)}</li>" for f in self.findings)
+        body = f"<ol>{items}</ol>" if items else "<div>No findings.</div>"
+        return html_block(summary + body)
+
+
+def _wrap(line: str) -> list[str]:
+    return textwrap.wrap(line, _WIDTH, subsequent_indent="   ", break_on_hyphens=False)

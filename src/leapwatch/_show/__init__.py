@@ -1,1 +1,0 @@
-"""Bars and log lines. Knows nothing of NumPyro."""

@@ -1,0 +1,107 @@
+"""ArviZ's ``var_names`` and ``coords``, and the scalar parameters that they leave."""
+
+import itertools
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from leapwatch._arguments import require_counts
+from leapwatch._trace.attributes import variable_name
+
+Names = str | Sequence[str] | None
+Coords = Mapping[str, Any] | None
+
+_NAMES_LISTED = 20
+
+
+class Element(NamedTuple):
+    """One scalar parameter."""
+
+    title: str
+    variable: str
+    where: dict[Any, int]
+
+    def of(self, group: xr.Dataset) -> np.ndarray:
+        return group[self.variable].isel(self.where).values
+
+
+def select_variables(group: xr.Dataset, var_names: Names) -> xr.Dataset:
+    """The named variables, or all but those named with a leading ``~``."""
+    if var_names is None:
+        return group
+    known = list(map(str, group.data_vars))
+    given = [var_names] if isinstance(var_names, str) else list(var_names)
+    names = [variable_name(str(name)) for name in given]
+    excluded = [name[1:] for name in names if name.startswith("~") and name not in known]
+    wanted = [name for name in names if name in known or not name.startswith("~")]
+    if unknown := [name for name in wanted + excluded if name not in known]:
+        more = " and more" * (len(known) > _NAMES_LISTED)
+        raise ValueError(
+            f"var_names has {unknown}, but the sites with a gradient are "
+            f"{known[:_NAMES_LISTED]}{more}. Observed, deterministic and discrete sites have none."
+        )
+    pool = wanted or (known if excluded else [])
+    return group[[name for name in dict.fromkeys(pool) if name not in excluded]]
+
+
+def check_coords(coords: Coords, *groups: xr.Dataset) -> None:
+    dims = list(dict.fromkeys(dim for group in groups for dim in group.dims))
+    if unknown := [dim for dim in coords or {} if dim not in dims]:
+        raise ValueError(f"coords has {unknown}, but the dimensions here are {dims}.")
+
+
+def select_coords(group: xr.Dataset, coords: Coords) -> xr.Dataset:
+    """Select along those dimensions that the group has. A single label keeps its dimension."""
+    for dim, labels in (coords or {}).items():
+        if dim not in group.dims:
+            continue
+        try:
+            chosen = group.sel({dim: labels if isinstance(labels, slice) else np.ravel(labels)})
+        except KeyError:
+            chosen = None
+        if chosen is None or not chosen.sizes[dim]:
+            known = np.array2string(group[dim].values, threshold=_NAMES_LISTED, separator=", ")
+            raise ValueError(f"coords asks for {dim}={labels!r}, but its labels are {known}.")
+        group = chosen
+    return group
+
+
+def choose_panels(group: xr.Dataset, limit: int) -> tuple[list[Element], str]:
+    """At most ``limit`` panels, and a note on the rest.
+
+    Sites take turns, so that a long vector cannot crowd out the scale that governs it.
+    """
+    require_counts(1, max_panels=limit)
+    turns = itertools.zip_longest(*map(elements, group.data_vars.values()))
+    panels = list(itertools.islice(filter(None, itertools.chain.from_iterable(turns)), limit))
+    if not panels:
+        raise ValueError("var_names leaves nothing to plot, or the chosen sites are empty.")
+    order = {name: i for i, name in enumerate(group.data_vars)}
+    panels.sort(key=lambda panel: order[panel.variable])
+    total = sum(int(np.prod(list(_own_sizes(x).values()))) for x in group.data_vars.values())
+    if len(panels) == total:
+        return panels, ""
+    note = f"{len(panels)} of {total} parameters"
+    warnings.warn(
+        f"Only {note} are plotted. Choose with var_names and coords, or raise max_panels.",
+        stacklevel=3,
+    )
+    return panels, note
+
+
+def _own_sizes(array: xr.DataArray) -> dict[Any, int]:
+    lead = ("chain", "draw") if "chain" in array.dims else array.dims[:1]
+    return {dim: size for dim, size in array.sizes.items() if dim not in lead}
+
+
+def elements(array: xr.DataArray, site: str | None = None) -> Iterator[Element]:
+    """Each scalar in a variable, labelled as ``arviz.summary`` does it: ``theta[Choate]``."""
+    sizes, name = _own_sizes(array), str(array.name)
+    values = {dim: array[dim].values for dim in sizes}
+    for position in np.ndindex(*sizes.values()):
+        index = dict(zip(sizes, position, strict=True))
+        labels = ", ".join(str(values[dim][i]) for dim, i in index.items())
+        yield Element((site or name) + f"[{labels}]" * bool(index), name, index)

@@ -1,0 +1,220 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro import sample
+from numpyro.infer import init_to_feasible, init_to_value
+from numpyro.infer.util import initialize_model
+
+import leapwatch as lw
+from leapwatch._check.api import check_at
+from leapwatch._check.size import large_program, program_size
+from leapwatch._check.target import Target
+from tests.models.check import FAULTY, SOUND, X, Y, changed
+
+# One model for each way of reaching a finding, or of avoiding one. benchmarks/check.py runs all.
+SOME_FAULTY = (
+    *("regression", "negative_count", "half_masked", "full_cover", "zero_error"),
+    *("log_temperature", "signed_scale", "masked_sqrt", "wrong_rule", "counted_from_one"),
+    *("timestamps", "huge_constant", "huge_counts", "clock", "unrolled_filter"),
+)
+SOME_SOUND = ("centred_schools", "masked", "state_space", "enumerated", "jump", "vague_poisson")
+
+
+def check(name, **options):
+    case = (SOUND | FAULTY)[name]
+    return lw.check(case.model, case.args, **options)
+
+
+def kinds(findings):
+    return [finding.kind for finding in findings]
+
+
+@pytest.mark.parametrize("name", SOME_FAULTY)
+def test_the_only_finding_has_the_right_kind_site_and_element(name):
+    case, report = FAULTY[name], check(name)
+    assert case.is_answered_by(report), report
+    assert len(report.findings) == 1, report
+    assert report.bottleneck == ("compile" if case.kind == "compile" else "code")
+    for words in case.says:
+        assert words in report.findings[0].message
+
+
+@pytest.mark.parametrize("name", SOME_SOUND)
+def test_a_sound_model_has_no_findings(name):
+    report = check(name)
+    assert report.findings == ()
+    assert report.bottleneck is None
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("site_per_row", "declares 120 sites"), ("euler_epidemic", "lax.scan")]
+)
+def test_a_python_loop_is_found_from_the_trace_alone(name, words):
+    target = Target(FAULTY[name].model, FAULTY[name].args, {})
+    assert words in large_program(target, program_size(target)).message
+
+
+def test_the_suggested_init_strategy_lets_numpyro_start():
+    case = FAULTY["unknown_limit"]
+    fix = check("unknown_limit").findings[0].fix
+
+    @jax.jit
+    def energy(key):
+        start = initialize_model(key, case.model, model_args=case.args, **fix)
+        return start.param_info.potential_energy
+
+    assert np.isfinite(energy(jax.random.key(0)))
+
+
+def test_an_initial_value_outside_its_support_is_named():
+    strategy = init_to_value(values={"tau": -1.0})
+    report = lw.check(lambda: sample("tau", dist.Exponential()), init_strategy=strategy)
+    assert [(f.kind, f.sites[0]) for f in report.findings] == [("bad-init", "tau")]
+
+
+def test_a_start_with_no_gradient_comes_with_one_that_has():
+    def model():
+        offset = sample("offset", dist.Normal().expand([2]))
+        sample("distance", dist.Normal(jnp.linalg.norm(offset), 1), obs=1.0)
+
+    (finding,) = lw.check(model, init_strategy=init_to_feasible).findings
+    assert (finding.kind, finding.sites[0]) == ("nonfinite-gradient", "offset")
+    assert "norm" in finding.message
+    assert finding.fix["init_strategy"] is not init_to_feasible
+
+
+def test_a_kink_exactly_at_the_start_is_not_a_wrong_gradient():
+    def model():
+        sample("y", dist.Normal(jax.nn.relu(sample("x", dist.Normal())), 1), obs=3.0)
+
+    assert not lw.check(model, init_strategy=init_to_feasible).findings
+
+
+def test_the_named_line_is_the_one_in_the_users_file():
+    def model():
+        level = sample("level", dist.Normal())
+        root = jnp.sqrt(-1 - level**2)
+        sample("y", dist.Normal(root, 1), obs=0.0)
+
+    (finding,) = lw.check(model).findings
+    first = model.__code__.co_firstlineno
+    assert f"`jnp.sqrt(-1 - level**2)` (test_check.py:{first + 2})" in finding.message
+    assert f'site "y", test_check.py:{first + 3}' in finding.message
+
+
+def test_work_does_not_grow_with_the_dimension(monkeypatch):
+    calls, at = [], Target.at
+    monkeypatch.setattr(Target, "at", lambda *args: calls.append(1) or at(*args))
+    assert kinds(check("wide_wrong_rule").findings) == ["wrong-gradient"]
+    assert 100 < len(calls) < 2_000
+
+
+def test_float64_cures_a_precision_finding():
+    case = FAULTY["timestamps"]
+    # JAX remembers the dtype it gave a NumPy array, so other tests must not share this one.
+    with jax.enable_x64(True):
+        assert not lw.check(case.model, [array.copy() for array in case.args]).findings
+
+
+def test_a_while_loop_is_checked_in_forward_mode():
+    def model():
+        area = sample("area", dist.LogNormal())
+        side = jax.lax.while_loop(
+            lambda x: abs(x * x - area) > 1e-4 * area, lambda x: (x + area / x) / 2, area + 1
+        )
+        sample("y", dist.Normal(side, 1), obs=2.0)
+
+    report = lw.check(model)
+    assert not report.findings
+    assert "forward_mode_differentiation=True" in str(report)
+
+
+@pytest.mark.parametrize("validating", [True, False])
+def test_bad_data_is_found_and_validation_left_as_it_was(validating):
+    def model(errors, counts):
+        rate = sample("rate", dist.LogNormal())
+        sample("y", dist.Normal(rate, errors), obs=Y)
+        sample("counts", dist.Poisson(rate), obs=counts)
+
+    with numpyro.validation_enabled(validating):
+        report = lw.check(model, (changed(np.ones(12), 3, np.nan), np.array([1, 2.5])))
+        try:
+            dist.Normal(0, -1)
+        except ValueError:
+            assert validating
+        else:
+            assert not validating
+    found = {(f.kind, f.sites, f.index) for f in report.findings}
+    assert found == {("bad-data", ("y",), (3,)), ("bad-data", ("counts",), (1,))}
+
+
+def test_a_distribution_that_insists_on_validating_gives_a_finding():
+    def model(errors):
+        sample("y", dist.Normal(sample("mean", dist.Normal()), errors, validate_args=True), obs=Y)
+
+    (finding,) = lw.check(model, (changed(np.ones(12), 3, np.nan),)).findings
+    assert finding.kind == "bad-data"
+    assert "errors[3]" in finding.message
+
+
+def test_an_error_that_is_not_about_numbers_is_raised_as_it_is():
+    with pytest.raises(TypeError, match="incompatible shapes"):
+        lw.check(lambda: sample("a", dist.Normal().expand([2])) * jnp.ones(3))
+
+
+def test_numpyro_explains_a_model_that_cannot_be_enumerated():
+    def model():
+        sample("count", dist.Poisson(sample("rate", dist.LogNormal())))
+
+    with pytest.raises(RuntimeError, match="does not have enumerate support"):
+        lw.check(model)
+
+
+def test_a_timed_model_is_checked_without_being_timed_even_inside_a_handler():
+    case = FAULTY["regression"]
+    model = lw.timed(case.model)
+    assert "x[5]" in lw.check(numpyro.handlers.scale(model), case.args).findings[0].message
+    assert model.timing.gradient is None
+
+
+def test_a_subsampled_plate_is_checked_in_every_row():
+    def model(y):
+        mean = sample("mean", dist.Normal())
+        with numpyro.plate("rows", len(y), subsample_size=2):
+            sample("y", dist.Normal(mean, 1), obs=numpyro.subsample(jnp.asarray(y), 0))
+
+    report = lw.check(model, (changed(Y, 9, np.nan),))
+    assert [(f.kind, f.index) for f in report.findings] == [("bad-data", (9,))]
+    assert "HMCECS" in str(report)
+
+
+def test_a_handler_round_the_model_is_kept():
+    model = numpyro.handlers.condition(
+        lambda: sample("a", dist.LogNormal(sample("b", dist.Normal()))), {"a": -1.0}
+    )
+    assert kinds(lw.check(model).findings) == ["bad-data"]
+
+
+@pytest.mark.parametrize(
+    ("name", "positions", "expected"),
+    [
+        ("masked_sqrt", {"edge": [-3.0, -2.0, np.nan]}, []),
+        ("masked_sqrt", {"edge": [-3.0, 0.0]}, ["nonfinite-gradient"]),
+        ("signed_scale", {"sd": [1.0, -1.0]}, ["nonfinite-value"]),
+        ("wrong_rule", {"bend": [1.0, 0.9], "level": [1.0, 0.8]}, ["wrong-gradient"]),
+        ("timestamps", {"epoch": [1.7e9]}, ["precision"]),
+        ("timestamps", {"epoch": [1e13]}, []),
+        ("timestamps", {"epoch": []}, []),
+    ],
+)
+def test_check_at_looks_only_at_the_positions_given(name, positions, expected):
+    case = FAULTY[name]
+    assert kinds(check_at(case.model, case.args, {}, positions)) == expected
+
+
+def test_check_at_names_a_missing_site():
+    with pytest.raises(ValueError, match="level"):
+        check_at(FAULTY["wrong_rule"].model, (X, Y), {}, {"bend": [1.0]})
