@@ -68,7 +68,8 @@ def test_every_source_gives_the_same_findings(ridge_run, folder):
         assert lw.gradient_summary(source).sort_index().equals(table.sort_index())
         assert lw.to_arviz(source).gradients["free"].equals(exported.gradients["free"])
         for plot in (lw.plot_timing, lw.plot_gradients, lw.plot_gradient_norm):
-            assert (figure := plot(source)).axes
+            figure = plot(source)
+            assert figure.axes
             plt.close(figure)
         report = lw.diagnose(source)
         assert list(map(str, report.findings)) == list(map(str, expected.findings))

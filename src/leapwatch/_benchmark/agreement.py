@@ -6,19 +6,21 @@ from typing import Any
 import jax
 import numpy as np
 
+from leapwatch._types import Array, PyTree
+
 # (value, gradient) at each of the points.
 Evaluations = Sequence[tuple[Any, Any]]
 
 
-def same_parameters(one: Any, other: Any) -> bool:
+def same_parameters(one: PyTree, other: PyTree) -> bool:
     return jax.tree.map(np.shape, one) == jax.tree.map(np.shape, other)
 
 
-def probe_points(position: Any) -> list[Any]:
+def probe_points(position: PyTree) -> list[Any]:
     """The position and a neighbour: at zeros or at a mode, unlike densities often coincide."""
     rng = np.random.default_rng(0)
 
-    def nudge(leaf: Any) -> Any:
+    def nudge(leaf: Array) -> Any:
         # Relative, so that a positive parameter stays positive and a small one small.
         size = 0.1 * np.where(leaf == 0, 1, np.abs(leaf))
         return np.asarray(leaf + size * rng.uniform(0.5, 1, leaf.shape), leaf.dtype)

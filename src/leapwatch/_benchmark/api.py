@@ -10,25 +10,25 @@ from numpyro.infer import init_to_uniform
 
 from leapwatch._arguments import require_counts, require_model
 from leapwatch._benchmark.alternatives import time_alternatives
-from leapwatch._benchmark.environment import environment
 from leapwatch._benchmark.passes import time_passes
 from leapwatch._benchmark.programs import Mode
 from leapwatch._benchmark.result import Benchmark
 from leapwatch._benchmark.rounds import Budget
 from leapwatch._benchmark.sites import time_sites
 from leapwatch._benchmark.subject import Subject, from_density, from_model
-from leapwatch._benchmark.variants import AXES, variants
+from leapwatch._benchmark.variants import AXES, environment, variants
 from leapwatch._benchmark.verdicts import slow_backward
 from leapwatch._display.task_bar import TaskBar
+from leapwatch._types import InitStrategy, Kwargs, ModelFn, PyTree
 
 
 def benchmark(
-    model: Callable[..., Any],
-    model_args: Sequence[Any] = (),
-    model_kwargs: Mapping[str, Any] | None = None,
+    model: ModelFn,
+    model_args: Sequence[object] = (),
+    model_kwargs: Kwargs | None = None,
     *,
-    position: Any = None,
-    init_strategy: Callable[..., Any] = init_to_uniform,
+    position: PyTree = None,
+    init_strategy: InitStrategy = init_to_uniform,
     forward_mode_differentiation: bool = False,
     rounds: int | None = None,
     cold_rounds: int = 1,

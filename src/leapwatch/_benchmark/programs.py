@@ -8,15 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from leapwatch._timing import clock
-from leapwatch._types import Density
+from leapwatch._types import Array, Density, Program, PyTree
 
+# The value and the gradient; and in a loop, the position before them.
+Evaluation = tuple[Array, PyTree]
+Carry = tuple[PyTree, Array, PyTree]
 Mode = Literal["value", "reverse", "forward"]
 
 
-def _evaluator(density: Density, mode: Mode) -> Callable[[Any], tuple[Any, Any]]:
+def _evaluator(density: Density, mode: Mode) -> Callable[[PyTree], Evaluation]:
     """Position → (value, gradient), differentiated as NumPyro's samplers do it."""
 
-    def forward(position: Any) -> tuple[Any, Any]:
+    def forward(position: PyTree) -> Evaluation:
         gradient, value = jax.jacfwd(lambda x: (density(x),) * 2, has_aux=True)(position)
         return value, gradient
 
@@ -25,7 +28,7 @@ def _evaluator(density: Density, mode: Mode) -> Callable[[Any], tuple[Any, Any]]
     return forward if mode == "forward" else jax.value_and_grad(density)
 
 
-def _on_device(position: Any) -> Any:
+def _on_device(position: PyTree) -> Any:
     # By way of NumPy, which drops weak types and lands on the default device.
     return jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)), position)
 
@@ -33,7 +36,7 @@ def _on_device(position: Any) -> Any:
 class _Program:
     """A function compiled ahead of time, so that no timed call can include compilation."""
 
-    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+    def __init__(self, function: Program, *args: object) -> None:
         start = clock.now()
         lowered = jax.jit(function).lower(*args)
         traced = clock.now()
@@ -56,17 +59,17 @@ class _Program:
 class Repeats(_Program):
     """Evaluations at one position, repeated on the device with no Python between them."""
 
-    def __init__(self, density: Density, position: Any, mode: Mode) -> None:
+    def __init__(self, density: Density, position: PyTree, mode: Mode) -> None:
         evaluate = _evaluator(density, mode)
 
-        def repeat(position: Any, count: Any, zero: Any) -> tuple[Any, Any, Any]:
-            def move(leaf: Any, result: Any) -> Any:
+        def repeat(position: PyTree, count: Array, zero: Array) -> Carry:
+            def move(leaf: Array, result: Array) -> Any:
                 # The compiler cannot know that this adds zero, so each evaluation must wait for
                 # the whole of the last. Without the guard, one NaN would spoil the position.
                 step = jnp.where(jnp.isfinite(result), result, 0)
                 return leaf + zero.astype(leaf.dtype) * step.astype(leaf.dtype)
 
-            def body(_: Any, carry: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+            def body(_: int, carry: Carry) -> Carry:
                 position, value, gradient = carry
                 if mode == "value":
                     position = jax.tree.map(lambda leaf: move(leaf, value), position)
@@ -84,12 +87,12 @@ class Repeats(_Program):
         self._zero = _on_device(np.float32(0))
         super().__init__(repeat, self._position, np.int32(1), self._zero)
 
-    def run(self, count: int) -> tuple[Any, Any, Any]:
+    def run(self, count: int) -> Carry:
         """Evaluate ``count`` times. Returns the last position, value and gradient."""
         # JAX returns before the work is done; without this wait we would time the dispatch.
         return jax.block_until_ready(self._compiled(self._position, np.int32(count), self._zero))
 
-    def at(self, position: Any) -> tuple[Any, Any]:
+    def at(self, position: PyTree) -> Evaluation:
         """The value and gradient at any position of the same shape, as NumPy arrays."""
         return jax.device_get(self._compiled(_on_device(position), np.int32(1), self._zero)[1:])
 
@@ -97,7 +100,7 @@ class Repeats(_Program):
 class Calls(_Program):
     """Evaluations called one by one from Python, as ``timeit`` would call them."""
 
-    def __init__(self, density: Density, position: Any, mode: Mode) -> None:
+    def __init__(self, density: Density, position: PyTree, mode: Mode) -> None:
         self._position = _on_device(position)
         super().__init__(_evaluator(density, mode), self._position)
         # The first call moves the data to the device.

@@ -95,7 +95,7 @@ class Benchmark:
         return benchmark_table.as_html(self)
 
 
-def _without_infinities(node: Any) -> Any:
+def _without_infinities(node: object) -> Any:
     if isinstance(node, dict):
         return {key: _without_infinities(value) for key, value in node.items()}
     if isinstance(node, list | tuple):

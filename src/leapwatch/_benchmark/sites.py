@@ -14,7 +14,7 @@ from leapwatch._model.model import with_terms
 from leapwatch._model.sites import owner
 from leapwatch._pickles import stored
 from leapwatch._timing.running import Estimate
-from leapwatch._types import Density
+from leapwatch._types import Density, Message, PyTree
 
 # Each group costs a compilation. Past this many sites, only the costly groups are taken apart.
 _FEW_SITES = 8
@@ -47,7 +47,7 @@ class _Silence(Messenger):
         super().__init__()
         self._silent = silent
 
-    def process_message(self, msg: Any) -> None:
+    def process_message(self, msg: Message) -> None:
         if msg["type"] == "sample" and self._silent(msg["name"]):
             msg["fn"] = msg["fn"].mask(False)
 
@@ -63,7 +63,7 @@ def terms_of(subject: Subject, sites: Collection[str]) -> Density:
     """The density of these sites' terms alone."""
     whole = subject.density
 
-    def density(position: Any) -> Any:
+    def density(position: PyTree) -> Any:
         with _Silence(lambda name: owner(name, subject.position) not in sites):
             return whole(position)
 

@@ -1,6 +1,6 @@
 """Turn what the user gives, a model or a plain log-density, into a density and a position."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,7 +13,7 @@ import numpy as np
 
 from leapwatch._model.arguments import non_array_advice
 from leapwatch._model.model import Model
-from leapwatch._types import Density, ModelFn
+from leapwatch._types import Args, Array, Density, InitStrategy, Kwargs, ModelFn, PyTree
 from leapwatch._wrapper.wrapper import unwrap
 
 _TWO_FORMS = (
@@ -28,9 +28,9 @@ class Subject:
     """A log-density with its data kept apart, so that the data can be cast or moved."""
 
     bind: Callable[..., Density]
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-    position: Any
+    args: Args
+    kwargs: Kwargs
+    position: PyTree
 
     @cached_property
     def density(self) -> Density:
@@ -40,7 +40,7 @@ class Subject:
     def with_arrays(self, change: Callable[[Any], Any]) -> "Subject":
         """The same subject, with ``change`` applied to every array of its data and position."""
 
-        def apply(leaf: Any) -> Any:
+        def apply(leaf: Array) -> Any:
             return change(leaf) if isinstance(leaf, np.ndarray | jax.Array) else leaf
 
         args, kwargs, position = jax.tree.map(apply, (self.args, self.kwargs, self.position))
@@ -48,10 +48,10 @@ class Subject:
 
 
 def from_model(
-    model: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
-    init_strategy: Callable[..., Any],
+    model: ModelFn,
+    args: Args,
+    kwargs: Kwargs,
+    init_strategy: InitStrategy,
     forward: bool,
 ) -> Subject:
     """The density that NUTS would differentiate, at a point where NUTS would start."""
@@ -64,12 +64,12 @@ def from_model(
 
 
 def from_density(
-    log_density: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], position: Any
+    log_density: Callable[..., Any], args: Args, kwargs: Kwargs, position: PyTree
 ) -> Subject:
     """A plain log-density, checked to return one number at ``position``."""
     bare = unwrap(log_density)
 
-    def bind(*args: Any, **kwargs: Any) -> Density:
+    def bind(*args: object, **kwargs: object) -> Density:
         return lambda position: bare(position, *args, **kwargs)
 
     subject = Subject(bind, args, kwargs, _as_floats(position))
@@ -80,11 +80,11 @@ def from_density(
     return subject
 
 
-def _as_floats(position: Any) -> Any:
-    def is_numbers(node: Any) -> bool:
+def _as_floats(position: PyTree) -> Any:
+    def is_numbers(node: object) -> bool:
         return isinstance(node, list) and all(isinstance(x, Real) for x in jax.tree.leaves(node))
 
-    def convert(leaf: Any) -> np.ndarray:
+    def convert(leaf: Array) -> np.ndarray:
         array = np.asarray(leaf)
         if jnp.issubdtype(array.dtype, jnp.floating):
             return array
@@ -99,9 +99,7 @@ def _as_floats(position: Any) -> Any:
 
 
 @contextmanager
-def _hints(
-    model: ModelFn | None, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> Iterator[None]:
+def _hints(model: ModelFn | None, args: Args, kwargs: Kwargs) -> Iterator[None]:
     """Let the model's own error through, with the likely causes added."""
     try:
         yield

@@ -1,10 +1,9 @@
 """`check`: looks for faults in a model's code before any sampling."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import jax
 import numpy as np
@@ -24,17 +23,18 @@ from leapwatch._check.values import undefined_at
 from leapwatch._model.arguments import non_array_advice
 from leapwatch._model.model import is_rejection
 from leapwatch._report.report import Finding, Kind, Report
+from leapwatch._types import InitStrategy, Kwargs, ModelFn
 from leapwatch._wrapper.wrapper import untimed, unwrap
 
 _WORST_FIRST = list(Kind)
 
 
 def check(
-    model: Callable[..., Any],
-    model_args: Sequence[Any] = (),
-    model_kwargs: Mapping[str, Any] | None = None,
+    model: ModelFn,
+    model_args: Sequence[object] = (),
+    model_kwargs: Kwargs | None = None,
     *,
-    init_strategy: Callable[..., Any] = init_to_uniform,
+    init_strategy: InitStrategy = init_to_uniform,
     points: Values | Sequence[Values] | None = None,
     rng_key: jax.Array | None = None,
 ) -> Report:
@@ -87,9 +87,9 @@ def check(
 
 
 def check_at(
-    model: Callable[..., Any],
-    model_args: Sequence[Any],
-    model_kwargs: Mapping[str, Any] | None,
+    model: ModelFn,
+    model_args: Sequence[object],
+    model_kwargs: Kwargs | None,
     positions: Values,
 ) -> tuple[Finding, ...]:
     """Look at these unconstrained positions only, stacked by site on one leading axis."""
@@ -118,7 +118,7 @@ def _validate(init_strategy: object, rng_key: object) -> None:
 
 
 def _examine(
-    target: Target, init_strategy: Any, given: list[Point], rng: np.random.Generator
+    target: Target, init_strategy: InitStrategy, given: list[Point], rng: np.random.Generator
 ) -> list[Finding | None]:
     starts = draw_points(target, init_strategy, rng)
     prior = [p for p in draw_points(target, init_to_sample, rng) if np.isfinite(p.position).all()]

@@ -1,8 +1,7 @@
 """`bad-data`: faults that come in with the arguments, wherever the sampler stands."""
 
 import traceback
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from leapwatch._model.arguments import Argument, numeric_arguments
 from leapwatch._model.source import first_place
 from leapwatch._report.phrases import subscript
 from leapwatch._report.report import Finding, Kind
-from leapwatch._types import Index
+from leapwatch._types import Args, Index, Kwargs, ModelFn
 
 _MASK_ADVICE = (
     "Drop or impute those values. A mask is not enough for a predictor, since NumPyro validates "
@@ -72,7 +71,7 @@ def leaking_argument(target: Target, point: Point, origin: Origin | None) -> str
 
 
 def rejected_constant(
-    error: ValueError, model: Any, args: tuple, kwargs: Mapping[str, Any]
+    error: ValueError, model: ModelFn | None, args: Args, kwargs: Kwargs
 ) -> Finding:
     """For a distribution that insists on validation, and so cannot even be traced."""
     frames = [(frame.f_code, frame.f_lasti) for frame, _ in traceback.walk_tb(error.__traceback__)]

@@ -1,12 +1,13 @@
 """`wrong-gradient`: a custom or stopped derivative that finite differences contradict."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import checkify
+from jax.extend.core import JaxprEqn
 
 from leapwatch._check.differences import Mismatch, mismatch
 from leapwatch._check.elements import element, figure
@@ -15,6 +16,7 @@ from leapwatch._check.target import Point, Target
 from leapwatch._model.program import compile_quickly, fed_by, feeding, operations
 from leapwatch._model.source import place_of
 from leapwatch._report.report import Finding, Kind
+from leapwatch._types import Program
 
 _POINTS = 8
 _DIRECTIONS = 32
@@ -178,7 +180,7 @@ class _Tester:
         return f"The likely cause is the {name.removesuffix('_call')} {where}. {_SUSPECTS[name]}"
 
 
-def _stray_index(path: list[Any], function: Callable[..., Any], *args: Any) -> str | None:
+def _stray_index(path: list[Any], function: Program, *args: object) -> str | None:
     """JAX clamps an index that is out of range when it reads, and drops it in the gradient."""
     reads = [(e, place) for e, place in operations(path) if e.primitive.name == "gather" and place]
     if not reads:
@@ -194,7 +196,7 @@ def _stray_index(path: list[Any], function: Callable[..., Any], *args: Any) -> s
     return None
 
 
-def _is_users(equation: Any) -> bool:
+def _is_users(equation: JaxprEqn) -> bool:
     if inner := equation.params.get("call_jaxpr"):
         return any(place for _, place in operations(inner.jaxpr.eqns))
     place = place_of(equation)

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn, Literal
 
 from leapwatch._check.elements import figure, first_index
 from leapwatch._model.program import compile_quickly
 from leapwatch._model.source import Place, place_of
-from leapwatch._types import Index
+from leapwatch._types import Array, ChainState, Index, Program, PyTree
 
 # An input or output of a program, by position, and one element of it.
 Slot = tuple[int, Index]
@@ -64,7 +64,7 @@ class Origin:
         return f"{where}, which gives {figure(self.result)}"
 
 
-def find_origin(function: Callable[..., Any], position: np.ndarray, index: Index) -> Origin | None:
+def find_origin(function: Program, position: np.ndarray, index: Index) -> Origin | None:
     """Trace element `index` of ``function(position)``. None if it is finite when taken apart."""
     walk = _Walk()
     walk.back(jax.make_jaxpr(function)(position), [position], (0, index), None, None)
@@ -79,10 +79,10 @@ class _Walk:
     def __init__(self) -> None:
         self.origin: Origin | None = None
         self.constant: tuple[np.ndarray, Index] | None = None
-        self._compiled: dict[Any, Callable[..., Any]] = {}
+        self._compiled: dict[Any, Program] = {}
 
     def back(
-        self, program: Any, args: Sequence[Any], slot: Slot, place: Place | None, call: str | None
+        self, program: Any, args: Sequence[Array], slot: Slot, place: Place | None, call: str | None
     ) -> Slot | None:
         jaxpr = getattr(program, "jaxpr", program)
         read = self._intermediates(program, args)
@@ -107,10 +107,10 @@ class _Walk:
 
     def _step(
         self,
-        equation: Any,
-        inputs: list[Any],
+        equation: JaxprEqn,
+        inputs: list[Array],
         slot: Slot,
-        output: Any,
+        output: Array,
         place: Place | None,
         function: str | None,
     ) -> Slot | None:
@@ -140,7 +140,7 @@ class _Walk:
         return min(bad, key=lambda found: not np.isnan(found[2]))[:2] if bad else None
 
     def _scan(
-        self, params: Any, outvars: Any, inputs: list[Any], slot: Slot, place: Place | None
+        self, params: PyTree, outvars: Any, inputs: list[Array], slot: Slot, place: Place | None
     ) -> Slot | None:
         body, length = params["jaxpr"], params["length"]
         # JAX versions describe the three kinds of input differently; their ranks tell as well.
@@ -151,8 +151,8 @@ class _Walk:
         )
         fixed = whole - carried
 
-        def record(inputs: list[Any]) -> list[Any]:
-            def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+        def record(inputs: list[Array]) -> list[Array]:
+            def step(carry: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
                 outputs = jax.core.eval_jaxpr(body.jaxpr, body.consts, *inputs[:fixed], *carry, *xs)
                 return outputs[:carried], carry
 
@@ -179,13 +179,13 @@ class _Walk:
                 return found
             slot = which - fixed, index
 
-    def _intermediates(self, program: Any, args: Sequence[Any]) -> Callable[[Any], Any]:
+    def _intermediates(self, program: Any, args: Sequence[Array]) -> Callable[[Any], Any]:
         """Run a program once, and give access to every value in it."""
         jaxpr, consts = getattr(program, "jaxpr", program), getattr(program, "consts", ())
         given = [*jaxpr.constvars, *jaxpr.invars]
         made = [var for equation in jaxpr.eqns for var in equation.outvars]
 
-        def run(*values: Any) -> list[Any]:
+        def run(*values: Any) -> list[Array]:
             known = dict(zip(given, values, strict=True))
             for equation in jaxpr.eqns:
                 inputs = [v.val if isinstance(v, Literal) else known[v] for v in equation.invars]
@@ -198,14 +198,14 @@ class _Walk:
         return lambda var: var.val if isinstance(var, Literal) else known[var]
 
 
-def _apply(equation: Any, inputs: Sequence[Any]) -> list[Any]:
+def _apply(equation: JaxprEqn, inputs: Sequence[Array]) -> list[Array]:
     primitive = equation.primitive
     outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
     return outputs if primitive.multiple_results else [outputs]
 
 
 def _bad_inputs(
-    equation: Any, inputs: list[Any], arrays: list[np.ndarray | None], slot: Slot
+    equation: JaxprEqn, inputs: list[Array], arrays: list[np.ndarray | None], slot: Slot
 ) -> list[tuple[int, Index, float]]:
     """For each input, a non-finite element that feeds the given element of the output."""
     floats = {k: x for k, x in enumerate(arrays) if x is not None}
@@ -214,7 +214,7 @@ def _bad_inputs(
         flags = {k: np.isnan(x) for k, x in floats.items()}  # Infinity is a common step limit.
     elif equation.primitive.name in _LINEAR and sum(f.sum() for f in flags.values()) > 1:
 
-        def output(replaced: dict[int, Any]) -> jax.Array:
+        def output(replaced: dict[int, ChainState]) -> jax.Array:
             return _apply(equation, [replaced.get(k, x) for k, x in enumerate(inputs)])[slot[0]][
                 slot[1]
             ]
@@ -238,22 +238,22 @@ def _function(jaxpr: Any, place: Place) -> str | None:
     return None
 
 
-def _name(equation: Any) -> str:
+def _name(equation: JaxprEqn) -> str:
     name = str(equation.params.get("name", equation.primitive.name)).lstrip("_")
     return "jnp.where" if name == "where" else name
 
 
-def _is_float(value: Any) -> bool:
+def _is_float(value: Array) -> bool:
     return bool(jnp.issubdtype(jax.typeof(value).dtype, jnp.floating))
 
 
-def _spreads(value: Any, shape: Index) -> bool:
+def _spreads(value: Array, shape: Index) -> bool:
     """Whether a real input lines up with the output element by element."""
     own = np.shape(value)
     fits = len(own) == len(shape) and all(n in (1, m) for n, m in zip(own, shape, strict=True))
     return (not own or fits) and not jnp.issubdtype(jax.typeof(value).dtype, jnp.complexfloating)
 
 
-def _row(stacked: Any, time: int) -> Any:
+def _row(stacked: Array, time: int) -> Any:
     is_key = jnp.issubdtype(stacked.dtype, jax.dtypes.prng_key)
     return (stacked if is_key else np.asarray(stacked))[time]

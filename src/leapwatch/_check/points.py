@@ -11,6 +11,7 @@ from numpyro.infer import init_to_uniform, init_to_value
 
 from leapwatch._check.target import Point, Target
 from leapwatch._model.program import compile_quickly
+from leapwatch._types import InitStrategy
 
 Values = Mapping[str, Any]
 
@@ -18,15 +19,15 @@ _MOST_DRAWS, _FEWEST_DRAWS = 64, 8
 _MOST_NUMBERS = 4_000_000
 
 
-def draw_points(target: Target, strategy: Any, rng: np.random.Generator) -> list[Point]:
+def draw_points(target: Target, strategy: InitStrategy, rng: np.random.Generator) -> list[Point]:
     """Where NUTS would start with this init strategy, over many seeds."""
     count = min(max(_MOST_NUMBERS // target.size, _FEWEST_DRAWS), _MOST_DRAWS)
-    strategy = strategy if isinstance(strategy, partial) else strategy()
-    if strategy.func is init_to_uniform:
+    settings = strategy if isinstance(strategy, partial) else strategy()
+    if settings.func is init_to_uniform:
         # NumPyro draws these without running the model too.
-        radius = strategy.keywords.get("radius", 2)
+        radius = settings.keywords.get("radius", 2)
         return [target.at(rng.uniform(-radius, radius, target.size)) for _ in range(count)]
-    draw = compile_quickly(lambda seed: target.draw(strategy, _key(seed)))
+    draw = compile_quickly(lambda seed: target.draw(settings, _key(seed)))
     return [target.at(np.asarray(draw(seed))) for seed in _seeds(rng, count)]
 
 

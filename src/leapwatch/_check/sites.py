@@ -9,7 +9,9 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-from leapwatch._types import Message
+from leapwatch._types import Array, Message
+
+Flags = Array | bool
 
 
 @jax.tree_util.register_dataclass
@@ -27,11 +29,11 @@ class SiteState:
 
     value: Any
     log_prob: Any
-    outside: Any
-    on_edge: Any
-    parameters: dict[str, tuple[Any, Any]]
+    outside: Flags
+    on_edge: Flags
+    parameters: dict[str, tuple[np.ndarray, np.ndarray]]
 
-    def by_element(self, flags: Any) -> np.ndarray:
+    def by_element(self, flags: Flags) -> np.ndarray:
         """Spread a parameter's flags over the site's elements."""
         try:
             return np.broadcast_to(flags, np.shape(self.log_prob))
@@ -62,11 +64,11 @@ def state_of(site: Message) -> SiteState:
     return SiteState(site["value"], term(site), *flags, checked_parameters(site))
 
 
-def outside_support(site: Message) -> Any:
+def outside_support(site: Message) -> Flags:
     return _outside(_elementwise(site["fn"]), site["value"]) if site["is_observed"] else False
 
 
-def checked_parameters(site: Message) -> dict[str, tuple[Any, Any]]:
+def checked_parameters(site: Message) -> dict[str, Any]:
     """The tests that NumPyro's validation applies, which it skips on traced values."""
     checked = {}
     fn = site["fn"]
@@ -80,13 +82,13 @@ def checked_parameters(site: Message) -> dict[str, tuple[Any, Any]]:
     return checked
 
 
-def _elementwise(fn: Any) -> Any:
+def _elementwise(fn: dist.Distribution) -> dist.Distribution:
     while isinstance(fn, dist.Independent):
         fn = fn.base_dist
     return fn
 
 
-def _on_edge(site: Message) -> Any:
+def _on_edge(site: Message) -> Flags:
     support, value = site["fn"].support, jnp.asarray(site["value"])
     if not site["is_observed"] or support is None or constraints.is_dependent(support):
         return False
@@ -100,7 +102,7 @@ def _on_edge(site: Message) -> Any:
     return (value == low) | (value == high)
 
 
-def _outside(fn: Any, value: Any) -> Any:
+def _outside(fn: dist.Distribution, value: Any) -> Flags:
     if isinstance(fn, dist.MaskedDistribution):
         # The mask is private, but a masked term is exactly zero.
         return _outside(fn.base_dist, value) & (fn.log_prob(value) != 0)

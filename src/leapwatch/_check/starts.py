@@ -12,7 +12,7 @@ from leapwatch._check.points import draw_points, spaced
 from leapwatch._check.target import Point, Target
 from leapwatch._check.values import Fault, explain_value, mildest
 from leapwatch._report.report import Finding, Kind
-from leapwatch._types import Index
+from leapwatch._types import Index, InitStrategy
 
 Fails = Callable[[Point], bool]
 
@@ -79,7 +79,13 @@ def working_strategy(
 
 
 def _bad_start(
-    target: Target, fault: Fault, extent: str, bad: Point, good: Point, strategy: Any, fails: Fails
+    target: Target,
+    fault: Fault,
+    extent: str,
+    bad: Point,
+    good: Point,
+    strategy: InitStrategy,
+    fails: Fails,
 ) -> Finding:
     site, index = _misplaced(target, bad, good, fails)
     blame = f" The start of {element(site, index)} is to blame." if site else ""

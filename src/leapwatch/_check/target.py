@@ -1,7 +1,6 @@
 """The model as the checks probe it: a compiled log-density of one flat vector."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -17,7 +16,7 @@ from leapwatch._check import sites
 from leapwatch._model.model import Model, despite_rejection, is_rejection, unconstrain, with_terms
 from leapwatch._model.program import compile_quickly, feeding
 from leapwatch._model.sites import owner
-from leapwatch._types import Args, InitStrategy, Kwargs, Message, ModelFn
+from leapwatch._types import Args, InitStrategy, Kwargs, Message, ModelFn, Program
 from leapwatch._wrapper.wrapper import unwrap
 
 _LONG_PROGRAM = 400
@@ -101,11 +100,11 @@ class Target(Model):
         place = self.sites[site].place if site in self.sites else None
         return place.location if place else "an unknown line"
 
-    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def compile(self, function: Program) -> Program:
         # Fusion shortens compilation, except of an unrolled loop, where its cost is quadratic.
         return compile_quickly(function, fuse=len(self.equations) < _LONG_PROGRAM)
 
-    def differentiate(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    def differentiate(self, function: Program, **options: Any) -> Program:
         return (jax.jacfwd if self.needs_forward_mode else jax.grad)(function, **options)
 
     def log_density(self, position: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
@@ -130,11 +129,11 @@ class Target(Model):
         return names
 
     @cached_property
-    def _evaluate(self) -> Callable[..., Any]:
+    def _evaluate(self) -> Program:
         return self.compile(self.differentiate(self.log_density, has_aux=True))
 
     @cached_property
-    def _states(self) -> Callable[..., Any]:
+    def _states(self) -> Program:
         return self.compile(lambda x: list(map(sites.state_of, self._sample_sites(x).values())))
 
     def _sample_sites(self, position: jax.Array, changed: Any = ()) -> dict[str, Message]:
@@ -157,7 +156,7 @@ def _none_of(flags: list[Any]) -> jax.Array:
 class _WholePlates(Messenger):
     """Turns subsampling off, as a fault can be in any row."""
 
-    def __init__(self, model: Callable[..., Any], subsampled: list[str]) -> None:
+    def __init__(self, model: ModelFn, subsampled: list[str]) -> None:
         super().__init__(model)
         self.subsampled = subsampled
 

@@ -18,6 +18,7 @@ from leapwatch._backends.numpyro.start import Request
 from leapwatch._compat import numpyro as private
 from leapwatch._model.model import Model
 from leapwatch._model.trees import host_leaves, is_key
+from leapwatch._types import Message, PyTree
 
 
 def environment() -> dict[str, str]:
@@ -26,7 +27,7 @@ def environment() -> dict[str, str]:
     return {**libraries, "device": f"{jax.devices()[0].device_kind} on {platform.machine()}"}
 
 
-def kernel_identity(kernel: Any) -> dict[str, Any]:
+def kernel_identity(kernel: MCMCKernel) -> dict[str, Any]:
     """The kernel's class and arguments. Call it early: some kernels change them in ``init``."""
     names = set(inspect.signature(type(kernel)).parameters) - {"model", "potential_fn"}
     settings = private.kernel_settings(kernel)
@@ -81,7 +82,7 @@ def _plain(value: Any) -> Any:
     return getattr(value, "__qualname__", type(value).__qualname__)
 
 
-def _digest(tree: Any) -> str:
+def _digest(tree: PyTree) -> str:
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):
         if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
@@ -112,7 +113,7 @@ def _probe(request: Request) -> tuple[dict[str, Any], dict[str, list[Any]]]:
         moved = jax.tree.map(lambda x: x + _pattern(np.shape(x)) / 10, first)
         return {}, {"potential_fn": [potential(first), potential(moved)]}
 
-    def fixed_value(site: dict[str, Any]) -> Any:
+    def fixed_value(site: Message) -> Any:
         if site["type"] != "sample" or site["is_observed"]:
             return None
         support, shape = site["fn"].support, site["fn"].shape(site["kwargs"]["sample_shape"])

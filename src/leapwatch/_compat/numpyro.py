@@ -12,11 +12,12 @@ import numpyro.infer
 from numpyro.infer import HMC, NUTS, SA
 from numpyro.infer.hmc import momentum_generator
 from numpyro.infer.hmc_util import euclidean_kinetic_energy
+from numpyro.infer.mcmc import MCMCKernel
 from numpyro.infer.util import _unconstrain_params
 from numpyro.primitives import _PYRO_STACK
 from numpyro.util import _is_under_jax_transform
 
-from leapwatch._types import ModelFn
+from leapwatch._types import Args, ChainState, Kwargs, ModelFn
 
 # What a kernel works out in `init`, as opposed to what the user set.
 _DERIVED = {
@@ -36,24 +37,24 @@ def computing_potential() -> bool:
     return any(isinstance(handler, _unconstrain_params) for handler in _PYRO_STACK)
 
 
-def is_initialised(kernel: Any) -> bool:
+def is_initialised(kernel: MCMCKernel) -> bool:
     return getattr(kernel, "_sample_fn", None) is not None
 
 
-def forget_initialisation(kernel: Any) -> None:
+def forget_initialisation(kernel: MCMCKernel) -> None:
     """Make the next ``init`` build the kernel's step anew, and not wrap or reuse the old one."""
     if isinstance(kernel, HMC | SA):
         kernel._init_fn = kernel._sample_fn = None
 
 
-def uninitialised_copy(kernel: Any) -> Any:
+def uninitialised_copy(kernel: MCMCKernel) -> Any:
     fresh = copy.copy(kernel)
     forget_initialisation(fresh)
     return fresh
 
 
 @contextlib.contextmanager
-def mass_matrix_protected(kernel: Any) -> Iterator[None]:
+def mass_matrix_protected(kernel: MCMCKernel) -> Iterator[None]:
     """Keep ``init`` from writing into the user's dict, where it could leave a tracer."""
     inner = getattr(kernel, "inner_kernel", kernel)
     given = getattr(inner, "_inverse_mass_matrix", None)
@@ -67,22 +68,22 @@ def mass_matrix_protected(kernel: Any) -> Iterator[None]:
         inner._inverse_mass_matrix = given
 
 
-def is_plain_hmc(kernel: Any) -> bool:
+def is_plain_hmc(kernel: MCMCKernel) -> bool:
     """Whether the kernel's step follows from its settings and its potential alone."""
     return type(kernel) in (HMC, NUTS) and kernel._kinetic_fn is euclidean_kinetic_energy
 
 
-def potential_fn(kernel: Any) -> Any:
+def potential_fn(kernel: MCMCKernel) -> Any:
     """The potential that a kernel without a model was given."""
     return getattr(kernel, "_potential_fn", None)
 
 
-def kernel_settings(kernel: Any) -> dict[str, Any]:
+def kernel_settings(kernel: MCMCKernel) -> dict[str, Any]:
     """The kernel's attributes, under the names of its arguments."""
     return {k.lstrip("_"): v for k, v in vars(kernel).items() if k not in _DERIVED}
 
 
-def transition_randomness(state: Any) -> tuple[Any, jax.Array]:
+def transition_randomness(state: ChainState) -> tuple[Any, jax.Array]:
     """The momentum that HMC or NUTS draws from this state, and whether each doubling goes forward.
 
     This follows the order in which NumPyro splits its keys.
@@ -100,7 +101,7 @@ def transition_randomness(state: Any) -> tuple[Any, jax.Array]:
     return momentum, jax.lax.scan(toss, keys[2], length=31)[1]
 
 
-def last_arguments(mcmc: numpyro.infer.MCMC) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def last_arguments(mcmc: numpyro.infer.MCMC) -> tuple[Args, Kwargs]:
     """The model's arguments in the latest run."""
     return mcmc._args, mcmc._kwargs
 
@@ -115,10 +116,10 @@ def jits_model_args(mcmc: numpyro.infer.MCMC) -> bool:
 
 def publish(
     mcmc: numpyro.infer.MCMC,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    args: Args,
+    kwargs: Kwargs,
     fields: dict[str, Any],
-    last_state: Any,
+    last_state: ChainState,
 ) -> None:
     """Put a run's NumPy arrays, of shape (chain, draw, ...), where ``get_samples`` looks."""
     mcmc._args, mcmc._kwargs, mcmc._last_state = args, kwargs, last_state

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def diagnose(source: Any) -> Report:
+def diagnose(source: object) -> Report:
     """Say where a run's time went, what is wrong with it, and what to change.
 
     Args:
@@ -47,11 +47,13 @@ def diagnose(source: Any) -> Report:
             return write_report(run, examine(run, evidence), evidence, model.cost)
 
 
-def gradient_summary(source: Any, var_names: str | Sequence[str] | None = None) -> "pd.DataFrame":
+def gradient_summary(
+    source: object, var_names: str | Sequence[str] | None = None
+) -> "pd.DataFrame":
     """Tabulate each parameter's draws and gradients, in unconstrained space.
 
     Args:
-        source: Anything that `diagnose` takes.
+        source: objectthing that `diagnose` takes.
         var_names: The sites to show. By default, all that have a gradient.
 
     Returns:

@@ -44,10 +44,9 @@ class SampledDensity:
         self.flat_order = None if by_name else tuple(ends)
 
     @classmethod
-    def of(cls, source: Any) -> "SampledDensity | None":
+    def of(cls, source: object) -> "SampledDensity | None":
         """``None`` unless the sampler moves every site by the gradient of one density."""
-        is_mcmc = isinstance(source, numpyro.infer.MCMC)
-        return cls(source) if is_mcmc and isinstance(source.sampler, HMC | BarkerMH) else None
+        return cls(source) if isinstance(getattr(source, "sampler", None), HMC | BarkerMH) else None
 
     def evidence(self, run: Run) -> ModelEvidence:
         failures, notes = self._replayed(run)

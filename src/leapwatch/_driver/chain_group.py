@@ -104,7 +104,7 @@ class ChainGroup:
                 tally.divergences = 0
             tally.divergences += int(np.sum(stats.get("diverging", 0)))
             tally.iteration += chunk.iterations
-            tally.timing = meter.timing(self._job.setup, waste)
+            tally.timing = meter.timing(self._job.timing, waste)
             rows["stats"] = self._thin(stats, plan, tally, chunk.seconds / max(useful, 1))
             self._store(chain, phase, rows)
             news.append(self._progress(chain, phase, tally, rows, elapsed))

@@ -1,11 +1,10 @@
 """States kept along a run, from which any iteration can be reached again."""
 
-from typing import Any
-
 import jax
 
 from leapwatch._driver.loop import Loop, Plan
 from leapwatch._pickles import stored
+from leapwatch._types import ChainState, PyTree
 
 _MAX_BYTES = 8_000_000
 _MIN_STATES = 4
@@ -16,18 +15,18 @@ _ARRAY_OVERHEAD = 1000
 class History:
     """A bounded number of one chain's states, spread evenly over its chunks."""
 
-    def __init__(self, state: Any) -> None:
+    def __init__(self, state: ChainState) -> None:
         size = sum(leaf.nbytes + _ARRAY_OVERHEAD for leaf in jax.tree.leaves(state))
         self._limit = max(_MAX_BYTES // max(size, 1), _MIN_STATES)
         self._pinned = {0: state}
-        self._spread: dict[int, Any] = {}
-        self._latest: dict[int, Any] = {}
+        self._spread: dict[int, ChainState] = {}
+        self._latest: dict[int, ChainState] = {}
         self._offered, self._stride = 0, 1
 
-    def pin(self, iteration: int, state: Any) -> None:
+    def pin(self, iteration: int, state: ChainState) -> None:
         self._pinned[iteration] = state
 
-    def offer(self, iteration: int, state: Any) -> None:
+    def offer(self, iteration: int, state: ChainState) -> None:
         self._offered += 1
         if self._offered % self._stride == 0:
             self._spread[iteration] = state
@@ -35,7 +34,7 @@ class History:
             self._spread = dict(list(self._spread.items())[1::2])
             self._stride *= 2
 
-    def state_after(self, iterations: int, loop: Loop, data: Any) -> Any:
+    def state_after(self, iterations: int, loop: Loop, data: PyTree) -> ChainState:
         """The state after that many iterations, bit for bit, by running on from the nearest one."""
         known = self._spread | self._pinned | self._latest
         done = max(i for i in known if i <= iterations)

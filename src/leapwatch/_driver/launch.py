@@ -12,6 +12,7 @@ from leapwatch._driver.loop_cache import LoopCache
 from leapwatch._driver.placement import Placement, cores, place
 from leapwatch._timing import clock
 from leapwatch._timing.timing import Timing
+from leapwatch._types import ChainState, PyTree
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Job:
     """A run that is ready to start: for each state, its loop and its copy of the data."""
 
     sampler: Sampler
-    states: list[Any]
+    states: list[ChainState]
     loops: list[Loop]
     data: list[Any]
     placement: Placement
@@ -40,19 +41,19 @@ class Setup:
             loop can compile meanwhile. If it guesses wrong or fails, we only lose that head start.
     """
 
-    starts: Sequence[Callable[[], Any]]
-    sampler: Callable[[Any], Sampler]
-    data: Any = ()
-    inputs: Any = ()
+    starts: Sequence[Callable[[], ChainState]]
+    sampler: Callable[[ChainState], Sampler]
+    data: PyTree = ()
+    inputs: PyTree = ()
     parallel: bool = True
-    precompile: Callable[[], tuple[Sampler, Any]] | None = None
+    precompile: Callable[[], tuple[Sampler, ChainState]] | None = None
 
 
 def launch(setup: Setup, cache: LoopCache, on_stage: Callable[[str], None], began: float) -> Job:
     """Make the job. All time since ``began`` that is not compilation counts as initialisation."""
     compiling: list[list[float]] = []
 
-    def request(sampler: Sampler, state: Any, placement: Placement) -> list[Future[Loop]]:
+    def request(sampler: Sampler, state: ChainState, placement: Placement) -> list[Future[Loop]]:
         span = [clock.now()] * 2
         compiling.append(span)
         loops = {

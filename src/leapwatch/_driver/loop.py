@@ -13,11 +13,14 @@ from leapwatch._driver.packing import Packing
 from leapwatch._driver.placement import put
 from leapwatch._timing import clock
 from leapwatch._timing.timing import Unit
-from leapwatch._types import Groups
+from leapwatch._types import Array, ChainState, Groups, PyTree, TracedGroups
 
 _BUFFER_BYTES = 8_000_000
 _MAX_ROWS = 32_768
 UNLIMITED = 2**30
+
+# For the statistics and for the draws, rows by dtype.
+Buffers = tuple[dict[str, Any], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,13 @@ class Sampler:
             ``step``. It lets us recognise a loop without tracing all of it.
     """
 
-    step: Callable[[Any, Any], Any]
-    record: Callable[[Any, Any, Any], dict[str, dict[str, Any]]]
-    count: Callable[[Any], Any] | None
+    step: Callable[[ChainState, PyTree], PyTree]
+    record: Callable[[ChainState, ChainState, PyTree], TracedGroups]
+    count: Callable[[ChainState], Array | int] | None
     unit: Unit | None
-    adaptation: Callable[[Any], Groups]
+    adaptation: Callable[[ChainState], Groups]
     batch_size: int | None = None
-    fingerprint: Callable[[Any, Any], Any] | None = None
+    fingerprint: Callable[[ChainState, PyTree], PyTree] | None = None
     settings: str = ""
 
 
@@ -61,17 +64,19 @@ class Plan(NamedTuple):
 class Chunk(NamedTuple):
     """``spent`` counts evaluations; for vectorized chains, those of each iteration's slowest."""
 
-    state: Any
+    state: ChainState
     iterations: int
     spent: int
     seconds: float
-    buffers: Any
+    buffers: Buffers
 
 
 class Loop:
     """A sampler's loop for one device or mesh. Trace, then compile, then advance in any thread."""
 
-    def __init__(self, sampler: Sampler, state: Any, data: Any, sharding: Sharding) -> None:
+    def __init__(
+        self, sampler: Sampler, state: ChainState, data: PyTree, sharding: Sharding
+    ) -> None:
         self._sampler = sampler
         self.sharding = sharding
         self.state_types = jax.tree.map(lambda x: _type_on(x, sharding), state)
@@ -83,7 +88,7 @@ class Loop:
             int(np.clip(_BUFFER_BYTES // max(packing.row_bytes, 1), 1, _MAX_ROWS))
             for packing in (self._stats, self._draws)
         ]
-        self._spare: list[Any] = []
+        self._spare: list[Buffers] = []
 
     def __repr__(self) -> str:
         return f"Loop({self._given_types}, {self._stats}, {self._draws}, {self._sampler.settings})"
@@ -109,30 +114,30 @@ class Loop:
         self._executable = lowered.compile()
         return self
 
-    def admit(self, state: Any) -> Any:
+    def admit(self, state: ChainState) -> Any:
         """The state, with the types and on the devices that the executable expects."""
 
-        def convert(leaf: Any, wanted: jax.ShapeDtypeStruct) -> jax.Array:
+        def convert(leaf: Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:
             same = jax.typeof(leaf).dtype == wanted.dtype
             return put(leaf if same else np.asarray(leaf, wanted.dtype), self.sharding)
 
         return jax.tree.map(convert, state, self.state_types)
 
-    def admit_data(self, data: Any) -> Any:
+    def admit_data(self, data: PyTree) -> Any:
         return jax.tree.map(lambda x: put(x, self._data_sharding(x)), data)
 
-    def take_buffers(self) -> Any:
+    def take_buffers(self) -> Buffers:
         if self._spare:
             return self._spare.pop()
         return jax.device_put(self._new_buffers(), self.sharding, may_alias=False)
 
-    def return_buffers(self, buffers: Any) -> None:
+    def return_buffers(self, buffers: Buffers) -> None:
         self._spare.append(buffers)
 
     def free_buffers(self) -> None:
         self._spare.clear()
 
-    def advance(self, state: Any, data: Any, buffers: Any, plan: Plan) -> Chunk:
+    def advance(self, state: ChainState, data: PyTree, buffers: Buffers, plan: Plan) -> Chunk:
         """Run and time one chunk, which is cut short where the buffers would overflow."""
         stats_rows, draw_rows = self._capacity
         room = min(stats_rows, draw_rows * plan.thinning - plan.offset)
@@ -152,14 +157,16 @@ class Loop:
         self.return_buffers(chunk.buffers)
         return stats, draws
 
-    def _data_sharding(self, leaf: Any) -> Sharding:
-        spread = isinstance(leaf, jax.Array) and len(leaf.sharding.device_set) > 1
-        return leaf.sharding if spread else self.sharding
+    def _data_sharding(self, leaf: Array) -> Sharding:
+        own = getattr(leaf, "sharding", self.sharding)
+        return own if len(own.device_set) > 1 else self.sharding
 
-    def _new_buffers(self) -> tuple[Any, Any]:
+    def _new_buffers(self) -> Buffers:
         return self._stats.buffers(self._capacity[0]), self._draws.buffers(self._capacity[1])
 
-    def _record(self, after: Any, data: Any, before: Any = None) -> tuple[Any, Any]:
+    def _record(
+        self, after: ChainState, data: PyTree, before: ChainState = None
+    ) -> tuple[Any, Any]:
         draws = dict(self._sampler.record(after if before is None else before, after, data))
         count = self._sampler.count(after) if self._sampler.count else 1
         batch = () if self._sampler.batch_size is None else (self._sampler.batch_size,)
@@ -167,7 +174,9 @@ class Loop:
         return stats, draws
 
     def _trace(self) -> jax.stages.Traced:
-        def sampling_loop(state: Any, data: Any, buffers: Any, control: jax.Array) -> Any:
+        def sampling_loop(
+            state: ChainState, data: PyTree, buffers: Buffers, control: jax.Array
+        ) -> Any:
             iterations, budget, offset, thinning = control
 
             def unfinished(carry: Any) -> jax.Array:
@@ -195,6 +204,6 @@ class Loop:
         return loop.trace(self.state_types, self._data_types, *types)
 
 
-def _type_on(leaf: Any, sharding: Sharding) -> jax.ShapeDtypeStruct:
+def _type_on(leaf: Array, sharding: Sharding) -> jax.ShapeDtypeStruct:
     aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from leapwatch._model.trees import host_leaves, named_leaves
-from leapwatch._types import Groups
+from leapwatch._types import Groups, PyTree, TracedGroups
 
 Selection = bool | tuple[str, ...]
 
 
-def read_selection(gradients: Any) -> Selection:
+def read_selection(gradients: object) -> Selection:
     """The ``gradients`` argument as a flag or a tuple of site names."""
     if isinstance(gradients, bool | np.bool_):
         return bool(gradients)
@@ -38,8 +38,8 @@ def select_sites(selection: Selection, available: Collection[str]) -> list[str]:
 
 
 def gradient_groups(
-    position: Any, gradient: Any, selection: Selection, dropped: Collection[str] = ()
-) -> dict[str, dict[str, Any]]:
+    position: PyTree, gradient: PyTree, selection: Selection, dropped: Collection[str] = ()
+) -> TracedGroups:
     """The position, the log-density's gradient there, and the norm over all its sites."""
     positions, gradients = named_leaves(position), named_leaves(gradient)
     names = [name for name in select_sites(selection, gradients) if name not in dropped]
@@ -51,7 +51,7 @@ def gradient_groups(
     }
 
 
-def all_finite(tree: Any) -> bool:
+def all_finite(tree: PyTree) -> bool:
     return all(np.isfinite(leaf).all() for leaf in host_leaves(tree))
 
 

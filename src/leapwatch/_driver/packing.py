@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from leapwatch._types import PyTree
+
 
 class Packing:
     """Where each leaf of a pytree lies in its dtype's row."""
 
-    def __init__(self, shapes: Any) -> None:
+    def __init__(self, shapes: PyTree) -> None:
         leaves, self._structure = jax.tree.flatten(shapes)
         self._widths: dict[str, int] = {}
         self._slots = []
@@ -30,7 +32,7 @@ class Packing:
     def buffers(self, rows: int) -> dict[str, np.ndarray]:
         return {dtype: np.zeros((rows, width), dtype) for dtype, width in self._widths.items()}
 
-    def write(self, buffers: dict[str, jax.Array], row: jax.Array, tree: Any) -> dict[str, Any]:
+    def write(self, buffers: dict[str, jax.Array], row: jax.Array, tree: PyTree) -> dict[str, Any]:
         parts: dict[str, list[jax.Array]] = {dtype: [] for dtype in buffers}
         for (dtype, _, _), leaf in zip(self._slots, jax.tree.leaves(tree), strict=True):
             parts[dtype].append(jnp.ravel(leaf).astype(dtype))

@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from leapwatch._model.trees import is_key
+from leapwatch._types import Array, PyTree
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,11 @@ def cores() -> int:
     return os.cpu_count() or 1
 
 
-def has_device_each(chains: int, inputs: Any) -> bool:
+def has_device_each(chains: int, inputs: PyTree) -> bool:
     return 1 < chains <= jax.local_device_count() and len(_home(inputs).device_set) == 1
 
 
-def place(states: int, parallel: bool, inputs: Any) -> Placement:
+def place(states: int, parallel: bool, inputs: PyTree) -> Placement:
     """Place ``states`` independent states, given the arrays that they are computed from."""
     home = _home(inputs)
     device: Any = next(iter(home.device_set))
@@ -51,7 +52,7 @@ def place(states: int, parallel: bool, inputs: Any) -> Placement:
     return Placement([home] * states, min(states, cores()) if threads else 1)
 
 
-def _home(inputs: Any) -> Sharding:
+def _home(inputs: PyTree) -> Sharding:
     """A copy on each device of the inputs' mesh, or else the device that they are tied to."""
     arrays = [x for x in jax.tree.leaves(inputs) if isinstance(x, jax.Array) and x.committed]
     if not arrays:
@@ -62,7 +63,7 @@ def _home(inputs: Any) -> Sharding:
     return widest
 
 
-def put(leaf: Any, sharding: Sharding) -> jax.Array:
+def put(leaf: Array, sharding: Sharding) -> jax.Array:
     """``jax.device_put``, also from a copy that each process has to a sharding that spans them."""
     is_global = isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
     if sharding.is_fully_addressable or is_global:

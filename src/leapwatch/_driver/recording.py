@@ -9,7 +9,7 @@ import numpy as np
 from leapwatch._model.trees import empty_aligned
 from leapwatch._pickles import stored
 from leapwatch._timing.timing import Phase, Timing, pool_timings
-from leapwatch._types import Groups
+from leapwatch._types import ChainState, Groups
 
 
 @stored
@@ -93,7 +93,7 @@ class Table:
     def __getstate__(self) -> Any:
         return self._shape, [self.rows(chain) for chain in range(self._shape[0])]
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: ChainState) -> None:
         Table.__init__(self, *state[0])
         for chain, rows in enumerate(state[1]):
             self.append(chain, rows)
@@ -130,7 +130,7 @@ class Recording:
 
     schedule: Schedule
     sampler: dict[str, Any]
-    states: list[Any] = field(default_factory=list)
+    states: list[ChainState] = field(default_factory=list)
     adaptation: list[Groups] = field(default_factory=list)
     running_seconds: float = 0.0
     postprocess_seconds: float = 0.0

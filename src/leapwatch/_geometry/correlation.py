@@ -2,7 +2,6 @@
 
 import bisect
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from leapwatch._geometry.condition import Axes, Covariances, cost, inflation, mo
 from leapwatch._geometry.run import Run
 from leapwatch._report.phrases import quoted, rounded
 from leapwatch._report.report import Finding, Kind
+from leapwatch._types import Options
 
 _LEAST_SAVING = 4
 # About what NUTS spends on an independent normal; nothing can be saved below it.
@@ -91,7 +91,7 @@ def correlation(run: Run, cost_per_draw: float | None) -> Finding | None:
     return Finding(Kind.CORRELATION, message, tuple(sites), fix=fix)
 
 
-def _advice(ridge: _Ridge, sites: list[str], saving: str) -> tuple[str, dict[str, Any]]:
+def _advice(ridge: _Ridge, sites: list[str], saving: str) -> tuple[str, Options]:
     run, blocks = ridge.run, ridge.blocks(sites)
     if not mass_matrix.can_estimate(run, run.flat_order or blocks[0]):
         return (

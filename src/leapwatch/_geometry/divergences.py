@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy.special import ndtri
@@ -10,6 +9,7 @@ from scipy.special import ndtri
 from leapwatch._geometry.run import Run, by_batch
 from leapwatch._report.phrases import counted, percent, which_chains
 from leapwatch._report.report import Finding, Kind
+from leapwatch._types import Options
 
 # Sound models diverge now and then. Fewer than this are only counted, in the report's summary.
 _LEAST_SHARE = 0.0025
@@ -87,9 +87,7 @@ def _shifted(run: Run) -> tuple[int, str] | None:
     return column, f", more often at draws where {run.layout.label(column)} is {side}"
 
 
-def _advice(
-    run: Run, replayed: int, nonfinite: int, cause: Finding | None
-) -> tuple[str, dict[str, Any]]:
+def _advice(run: Run, replayed: int, nonfinite: int, cause: Finding | None) -> tuple[str, Options]:
     if nonfinite:
         where = f"see the {cause.kind} finding" if cause else "find the operation that gives it"
         return (

@@ -1,13 +1,12 @@
 """`stuck-chain` and `precision`: draws that do not move, or that have few floats to move on."""
 
-from typing import Any
-
 import numpy as np
 from numpyro.infer import init_to_value
 
 from leapwatch._geometry.run import Run
 from leapwatch._report.phrases import percent, rounded, which_chains
 from leapwatch._report.report import Finding, Kind
+from leapwatch._types import Options
 
 _FLOATS_PER_SCALE = 4
 # The change in log-density from one float to the next at which the grid hinders the sampler.
@@ -115,7 +114,7 @@ def _stuck_site(run: Run) -> Finding | None:
     return Finding(Kind.STUCK_CHAIN, message, (site,), index, chains)
 
 
-def _advice(run: Run, stuck: np.ndarray) -> tuple[str, dict[str, Any]]:
+def _advice(run: Run, stuck: np.ndarray) -> tuple[str, Options]:
     if not stuck.all():
         healthy = int(np.argmin(stuck))
         start = {site: np.array(draws[healthy, -1]) for site, draws in run.draws.items()}

@@ -9,6 +9,7 @@ from scipy.linalg import block_diag
 
 from leapwatch._geometry.condition import Covariances, best_diagonal, most_columns
 from leapwatch._geometry.run import Run
+from leapwatch._types import Options
 
 Blocks = Sequence[tuple[str, ...]]
 
@@ -34,11 +35,11 @@ def can_estimate(run: Run, block: Sequence[str]) -> bool:
     return len(columns) <= most_columns(run) and bool(np.isin(columns, run.usable).all())
 
 
-def dense_setting(run: Run, blocks: Blocks) -> dict[str, Any]:
+def dense_setting(run: Run, blocks: Blocks) -> Options:
     return {"dense_mass": bool(blocks) if run.flat_order else list(blocks)}
 
 
-def ready_matrix(run: Run, blocks: Blocks) -> dict[str, Any]:
+def ready_matrix(run: Run, blocks: Blocks) -> Options:
     """The matrix that draws and gradients imply, with adaptation off so that it is kept."""
     best = best_diagonal(run)
     diagonals = {site: np.median(masses, axis=0) for site, masses in run.inverse_mass.items()}

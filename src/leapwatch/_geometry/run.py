@@ -10,6 +10,7 @@ import numpy as np
 
 from leapwatch._model.layout import Layout
 from leapwatch._timing.timing import Timing
+from leapwatch._types import Options
 
 # Columns are widened to float64 this many numbers at a time, which bounds the scratch memory.
 _BATCH_NUMBERS = 250_000
@@ -71,7 +72,7 @@ class Run:
     stats: dict[str, np.ndarray] = field(default_factory=dict)
     inverse_mass: dict[str, np.ndarray] = field(default_factory=dict)
     dense: dict[tuple[str, ...], np.ndarray] = field(default_factory=dict)
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: Options = field(default_factory=dict)
     timing: Timing = field(default_factory=Timing)
     draws: dict[str, np.ndarray] = field(default_factory=dict)
     flat_order: tuple[str, ...] | None = None

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from leapwatch._types import Args, Kwargs, ModelFn
+
 _MOST_NAMED = 4
 
 
@@ -26,7 +28,7 @@ class Argument:
     replaced: Callable[[np.ndarray], Any]
 
 
-def numeric_arguments(model: Any, args: tuple, kwargs: Mapping[str, Any]) -> list[Argument]:
+def numeric_arguments(model: ModelFn | None, args: Args, kwargs: Kwargs) -> list[Argument]:
     found: list[Argument] = []
     for i, (label, value) in enumerate(_named(model, args).items()):
         found += _search(label, value, lambda new, i=i: (_with(args, i, new), kwargs))
@@ -35,7 +37,7 @@ def numeric_arguments(model: Any, args: tuple, kwargs: Mapping[str, Any]) -> lis
     return found
 
 
-def non_array_advice(model: Any, args: tuple, kwargs: Mapping[str, Any]) -> str | None:
+def non_array_advice(model: ModelFn | None, args: Args, kwargs: Kwargs) -> str | None:
     """Point out arguments that look like arrays, and that JAX cannot compute with."""
     named = {**_named(model, args), **kwargs}
     suspects = [suspect for label, value in named.items() for suspect in _non_arrays(label, value)]
@@ -47,7 +49,7 @@ def non_array_advice(model: Any, args: tuple, kwargs: Mapping[str, Any]) -> str 
     )
 
 
-def _named(model: Any, args: tuple) -> dict[str, Any]:
+def _named(model: ModelFn | None, args: Args) -> dict[str, Any]:
     parameters = inspect.signature(model).parameters.values() if callable(model) else ()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return {names[i] if i < len(names) else f"model_args[{i}]": x for i, x in enumerate(args)}

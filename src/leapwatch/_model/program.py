@@ -1,15 +1,16 @@
 """Reads traced programs, and compiles the short-lived ones that the checks run."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from leapwatch._model.source import Place, place_of
+from leapwatch._types import Program
 
 
-def compile_quickly(function: Callable[..., Any], fuse: bool = True) -> Callable[..., Any]:
+def compile_quickly(function: Program, fuse: bool = True) -> Program:
     """`jax.jit` for a program that runs too few times to repay the optimiser's work."""
     options: dict[str, Any] = {"xla_backend_optimization_level": 0}
     if not fuse:
@@ -17,7 +18,9 @@ def compile_quickly(function: Callable[..., Any], fuse: bool = True) -> Callable
     return jax.jit(function, compiler_options=options)
 
 
-def operations(equations: Any, outer: Place | None = None) -> Iterator[tuple[Any, Place | None]]:
+def operations(
+    equations: Sequence[JaxprEqn], outer: Place | None = None
+) -> Iterator[tuple[Any, Place | None]]:
     """Every operation, those inside calls and loops too, with the user's line that made it."""
     for equation in equations:
         place = place_of(equation) or outer
@@ -26,7 +29,7 @@ def operations(equations: Any, outer: Place | None = None) -> Iterator[tuple[Any
             yield from operations(inner.eqns, place)
 
 
-def feeding(equations: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+def feeding(equations: Sequence[JaxprEqn], outputs: Sequence[Any]) -> list[Any]:
     """The operations that the outputs depend on."""
     needed, kept = _variables(outputs), []
     for equation in reversed(equations):
@@ -36,7 +39,7 @@ def feeding(equations: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
     return kept[::-1]
 
 
-def fed_by(equations: Sequence[Any], source: Any) -> list[Any]:
+def fed_by(equations: Sequence[JaxprEqn], source: object) -> list[Any]:
     """The operations that depend on one input."""
     reached, kept = {source}, []
     for equation in equations:

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from types import CodeType
-from typing import Any
 
 import jax
 import numpyro
+from jax.extend.core import JaxprEqn
 
 _OURS = str(Path(__file__).parents[1]) + os.sep
 _LIBRARIES = (
@@ -40,7 +40,7 @@ class Place:
         return f"`{self.expression}` ({self.location})" if self.expression else self.location
 
 
-def place_of(equation: Any) -> Place | None:
+def place_of(equation: JaxprEqn) -> Place | None:
     """Where the user's code made a traced operation."""
     traceback = equation.source_info.traceback
     return first_place(zip(*traceback.raw_frames(), strict=True)) if traceback else None

@@ -6,17 +6,19 @@ from typing import Any
 import jax
 import numpy as np
 
+from leapwatch._types import Array, PyTree
 
-def is_key(leaf: Any) -> bool:
+
+def is_key(leaf: Array) -> bool:
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def host_leaves(tree: Any) -> list[np.ndarray]:
+def host_leaves(tree: PyTree) -> list[np.ndarray]:
     """The leaves as NumPy arrays, with PRNG keys as their integers."""
     return [np.asarray(jax.random.key_data(x) if is_key(x) else x) for x in jax.tree.leaves(tree)]
 
 
-def rebuild(like: Any, leaves: Sequence[np.ndarray]) -> Any:
+def rebuild(like: PyTree, leaves: Sequence[np.ndarray]) -> Any:
     """Undo `host_leaves`, taking the structure and the kind of each key from ``like``."""
     olds, structure = jax.tree.flatten(like)
     news = [
@@ -26,7 +28,7 @@ def rebuild(like: Any, leaves: Sequence[np.ndarray]) -> Any:
     return jax.tree.unflatten(structure, news)
 
 
-def unstack(tree: Any, count: int) -> list[Any]:
+def unstack(tree: PyTree, count: int) -> list[Any]:
     leaves = host_leaves(tree)
     return [rebuild(tree, [leaf[i] for leaf in leaves]) for i in range(count)]
 
@@ -36,7 +38,7 @@ def stack(trees: Sequence[Any]) -> Any:
     return rebuild(trees[0], [np.stack(column) for column in columns])
 
 
-def named_leaves(tree: Any) -> dict[str, Any]:
+def named_leaves(tree: PyTree) -> dict[str, Any]:
     """A position's leaves under the names that ArviZ would give them."""
     if isinstance(tree, dict) or hasattr(tree, "_asdict"):
         return {

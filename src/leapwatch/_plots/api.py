@@ -17,11 +17,11 @@ _STORE_GRADIENTS = (
 )
 
 
-def plot_timing(run: Any, *, coords: Mapping[str, Any] | None = None) -> "Figure":
+def plot_timing(run: object, *, coords: Mapping[str, object] | None = None) -> "Figure":
     """Plot where the time went, with seconds per gradient and gradients per iteration.
 
     Args:
-        run: Anything that `diagnose` takes, if leapwatch drove the run.
+        run: objectthing that `diagnose` takes, if leapwatch drove the run.
         coords: The chains or draws to show, such as ``{"chain": [0, 1]}``.
 
     Returns:
@@ -45,16 +45,16 @@ def plot_timing(run: Any, *, coords: Mapping[str, Any] | None = None) -> "Figure
 
 
 def plot_gradients(
-    run: Any,
+    run: object,
     *,
     var_names: str | Sequence[str] | None = None,
-    coords: Mapping[str, Any] | None = None,
+    coords: Mapping[str, object] | None = None,
     max_panels: int = 12,
 ) -> "Figure":
     """Plot each parameter's gradient against its unconstrained position, with divergences marked.
 
     Args:
-        run: Anything that `diagnose` takes.
+        run: objectthing that `diagnose` takes.
         var_names: The sites to show. A leading ``~`` leaves a site out.
         coords: The labels to show, by dimension.
         max_panels: The most parameters to show. A warning says if there are more.
@@ -77,15 +77,15 @@ def plot_gradients(
 
 
 def plot_gradient_norm(
-    run: Any,
+    run: object,
     *,
     var_names: str | Sequence[str] | None = None,
-    coords: Mapping[str, Any] | None = None,
+    coords: Mapping[str, object] | None = None,
 ) -> "Figure":
     """Plot the gradient's norm through warmup and sampling, with divergences marked.
 
     Args:
-        run: Anything that `diagnose` takes.
+        run: objectthing that `diagnose` takes.
         var_names: The sites to take the norm over. A leading ``~`` leaves a site out. For a part
             of the gradient, warmup is shown only if the run had ``save_warmup=True``.
         coords: The labels to include, by dimension.
@@ -126,7 +126,7 @@ def plot_trajectory(
     draw: int | None = None,
     divergence: int | None = None,
     var_names: str | Sequence[str] | None = None,
-    coords: Mapping[str, Any] | None = None,
+    coords: Mapping[str, object] | None = None,
     max_panels: int = 12,
 ) -> "Figure":
     """Plot one transition's energy error and position at each leapfrog step.

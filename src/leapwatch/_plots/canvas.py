@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 import xarray as xr
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -14,12 +14,13 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from leapwatch._plots.phases import divergent
 from leapwatch._report.text import plot_text
+from leapwatch._types import Options
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Red is kept for divergences.
 _CHAIN_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#555555")
 MAIN = _CHAIN_COLOURS[0]
 RED = "#d7191c"
-DIVERGENCE: dict[str, Any] = {"color": RED, "marker": "x", "linestyle": "none", "zorder": 4}
+DIVERGENCE: Options = {"color": RED, "marker": "x", "linestyle": "none", "zorder": 4}
 _COLUMNS = 4
 
 
@@ -56,11 +57,11 @@ def divergence_keys(stats: xr.Dataset) -> list[Line2D]:
     return [Line2D([], [], label=label, **DIVERGENCE)] if total else []
 
 
-def finish(figure: Figure, keys: Iterable[Any]) -> Figure:
+def finish(figure: Figure, keys: Iterable[Artist]) -> Figure:
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
     if handles := list(keys):
-        inches = sum(0.45 + 0.08 * len(handle.get_label()) for handle in handles)
+        inches = sum(0.45 + 0.08 * len(str(handle.get_label())) for handle in handles)
         rows = math.ceil(inches / figure.get_figwidth())
         tight = {"handlelength": 1.4, "handletextpad": 0.5, "columnspacing": 1.2}
         columns = math.ceil(len(handles) / rows)
@@ -84,7 +85,7 @@ def scale_to_fit(axes: Axes, values: Iterable[np.ndarray]) -> None:
         axes.set_ylim(0, 1.1 * float(positive.max()) if positive.size else 1)
 
 
-def shade_warmup(axes: Axes, iterations: int) -> list[Any]:
+def shade_warmup(axes: Axes, iterations: int) -> list[Artist]:
     """Shade warmup, and give its entry for the legend."""
     if not iterations:
         return []

@@ -1,7 +1,5 @@
 """Each parameter's gradient against its position."""
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
 from matplotlib.colors import to_rgba_array
@@ -12,9 +10,10 @@ from leapwatch._plots import canvas
 from leapwatch._plots.phases import divergent
 from leapwatch._report.text import plot_text
 from leapwatch._trace.selection import Element
+from leapwatch._types import Options
 
-_DOTS: dict[str, Any] = {"s": 7, "linewidths": 0, "alpha": 0.5, "rasterized": True}
-_NORMAL: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1}
+_DOTS: Options = {"s": 7, "linewidths": 0, "alpha": 0.5, "rasterized": True}
+_NORMAL: Options = {"color": "black", "linestyle": "--", "linewidth": 1}
 
 
 def draw_gradients(

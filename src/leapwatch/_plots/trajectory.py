@@ -14,8 +14,9 @@ from leapwatch._plots import canvas
 from leapwatch._replay.trajectory import MAX_ENERGY_ERROR
 from leapwatch._report.text import plot_text
 from leapwatch._trace.selection import Element
+from leapwatch._types import Options
 
-_MARKS: dict[str, dict[str, Any]] = {
+_MARKS: dict[str, Options] = {
     "start": {"marker": "o", "markersize": 10, "color": "black", "fillstyle": "none"},
     "chosen": {"marker": "*", "markersize": 11, "color": "#e69f00", "zorder": 3},
     "divergence": {"marker": "x", "markersize": 8, "color": canvas.RED, "markeredgewidth": 2},
@@ -77,7 +78,7 @@ def _draw_path(axes: Axes, steps: np.ndarray, values: np.ndarray, marks: dict[st
             axes.plot([step] * len(value), value, **_MARKS[name])
         else:
             axes.axvline(step, color=_MARKS[name]["color"], linewidth=1)
-            top: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+            top: Options = {"transform": axes.get_xaxis_transform(), "clip_on": False}
             axes.plot(step, 1, **_MARKS[name], **top)
 
 

@@ -8,10 +8,12 @@ import numpy as np
 from numpyro.infer import NUTS
 from numpyro.infer.hmc import HMCState
 from numpyro.infer.hmc_util import IntegratorState, velocity_verlet
+from numpyro.infer.mcmc import MCMCKernel
 
 from leapwatch._backends.numpyro.kernels import Arguments, adaptation
 from leapwatch._compat import numpyro as private
 from leapwatch._model.trees import host_leaves, named_leaves, rebuild
+from leapwatch._types import Array, PyTree
 
 # NumPyro's fixed limit: a larger rise in energy is a divergence.
 MAX_ENERGY_ERROR = 1000.0
@@ -51,7 +53,7 @@ class Trajectory:
 class Integrator:
     """A kernel's leapfrog step, compiled once for trajectories of any length."""
 
-    def __init__(self, kernel: Any, arguments: Arguments) -> None:
+    def __init__(self, kernel: MCMCKernel, arguments: Arguments) -> None:
         settings = private.kernel_settings(kernel)
         kinetic, forward = settings["kinetic_fn"], settings["forward_mode_differentiation"]
 
@@ -61,7 +63,7 @@ class Integrator:
             mass = state.adapt_state.inverse_mass_matrix
             return point, point.potential_energy + kinetic(mass, momentum), forwards
 
-        def leapfrog(point: IntegratorState, size: Any, mass: Any, data: Any) -> Any:
+        def leapfrog(point: IntegratorState, size: Array, mass: Array, data: PyTree) -> Any:
             potential = kernel.get_potential_fn(*arguments.given(data))
             point = velocity_verlet(potential, kinetic, forward)[1](size, mass, point)
             return point, point.potential_energy + kinetic(mass, point.r)
@@ -166,7 +168,7 @@ def _gaps(
     return np.nan_to_num(gaps, nan=np.inf)
 
 
-def _mismatch(gap: float, errors: np.ndarray, energy: Any, after: HMCState) -> str | None:
+def _mismatch(gap: float, errors: np.ndarray, energy: Array, after: HMCState) -> str | None:
     """How the path differs from the run's draw, divergence flag or acceptance rate, if it does."""
     if gap > 1:
         return "it does not pass through the run's draw"

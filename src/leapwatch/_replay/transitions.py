@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import numpyro.infer
 from numpyro.infer import HMC
+from numpyro.infer.hmc import HMCState
 
 from leapwatch._driver.recording import Recording
 from leapwatch._driver.results import recording_of
@@ -53,7 +54,7 @@ def find_transition(mcmc: MCMC, chain: int, draw: int | None, divergence: int | 
     return Transition(chain, iteration, draw, bool(after.diverging), path)
 
 
-def _replayable(mcmc: Any) -> Recording:
+def _replayable(mcmc: object) -> Recording:
     if not isinstance(mcmc, MCMC):
         given = "a plain numpyro.infer.MCMC"
         if not isinstance(mcmc, numpyro.infer.MCMC):
@@ -87,7 +88,7 @@ def _index(name: str, index: Any, count: int, holds: str) -> int:
 
 def _find_divergence(
     mcmc: MCMC, recording: Recording, chain: int, index: int
-) -> tuple[int, int | None, Any, Any]:
+) -> tuple[int, int | None, HMCState, HMCState]:
     """A divergence's iteration, its draw unless it was thinned out, and the states around it."""
     schedule, tally = recording.schedule, recording.tallies[chain]
     stats = recording.tables["sampling"].rows(chain)["stats"]
@@ -116,7 +117,9 @@ def _find_divergence(
     raise _off_track(chain, last)
 
 
-def _around_draw(mcmc: MCMC, recording: Recording, chain: int, draw: int) -> tuple[Any, Any]:
+def _around_draw(
+    mcmc: MCMC, recording: Recording, chain: int, draw: int
+) -> tuple[HMCState, HMCState]:
     """The states before and after the transition that made a draw, checked against the record."""
     iteration = recording.schedule.iteration_of(draw)
     before, after = (state_before(mcmc, chain, i) for i in (iteration, iteration + 1))

@@ -1,6 +1,6 @@
 """`run_blackjax`: a BlackJAX kernel on our driver."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,9 +13,10 @@ from leapwatch._driver.recording import Recording, Schedule
 from leapwatch._driver.results import Results
 from leapwatch._model.trees import named_leaves, unstack
 from leapwatch._pickles import stored
-from leapwatch._sampling.run import Options, read_callbacks, run_chains
+from leapwatch._sampling.run import RunOptions, read_callbacks, run_chains
 from leapwatch._timing import clock
 from leapwatch._timing.progress import Callback
+from leapwatch._types import Density, PyTree
 
 
 @stored
@@ -39,9 +40,9 @@ class BlackjaxRun(Results):
 
 def run_blackjax(
     algorithm: Any,
-    log_density: Callable[[Any], Any],
-    position: Any,
-    rng_key: Any,
+    log_density: Density,
+    position: PyTree,
+    rng_key: jax.Array,
     *,
     num_warmup: int,
     num_samples: int,
@@ -86,7 +87,7 @@ def run_blackjax(
     require_key(rng_key)
     require_counts(0, num_warmup=num_warmup, num_samples=num_samples)
     require_counts(1, num_chains=num_chains, thinning=thinning)
-    options = Options(read_callbacks(callbacks), progress_bar)
+    options = RunOptions(read_callbacks(callbacks), progress_bar)
     selection = read_selection(gradients)
     kernel = Kernel(
         algorithm, log_density, parameters, num_warmup, target_acceptance_rate, selection

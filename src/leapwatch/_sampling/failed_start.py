@@ -5,12 +5,12 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 from leapwatch._backends.numpyro.start import Request
 from leapwatch._compat.numpyro import kernel_settings
 from leapwatch._driver.launch import Setup
 from leapwatch._report.report import Kind
+from leapwatch._types import ChainState
 
 _STOPS_A_START = {Kind.BAD_DATA, Kind.BAD_INIT, Kind.NONFINITE_VALUE, Kind.NONFINITE_GRADIENT}
 
@@ -18,7 +18,7 @@ _STOPS_A_START = {Kind.BAD_DATA, Kind.BAD_INIT, Kind.NONFINITE_VALUE, Kind.NONFI
 def explained(setup: Setup, request: Request) -> Setup:
     """The same setup, whose failures to start say why. Their types stay as they are."""
 
-    def attempt(start: Callable[[], Any]) -> Any:
+    def attempt(start: Callable[[], ChainState]) -> ChainState:
         try:
             return start()
         except (RuntimeError, ValueError) as error:

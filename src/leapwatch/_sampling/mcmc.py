@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpyro.infer
+from numpyro.infer.mcmc import MCMCKernel
 
 from leapwatch._arguments import require_counts
 from leapwatch._backends.numpyro.kernels import Arguments, Fields, describe
@@ -24,9 +25,10 @@ from leapwatch._driver.results import Results
 from leapwatch._model.trees import stack, unstack
 from leapwatch._pickles import stored
 from leapwatch._sampling.failed_start import explained
-from leapwatch._sampling.run import Options, read_callbacks, run_chains
+from leapwatch._sampling.run import RunOptions, read_callbacks, run_chains
 from leapwatch._timing import clock
 from leapwatch._timing.progress import Callback
+from leapwatch._types import Args, ChainState, Kwargs, Options, PyTree
 from leapwatch._wrapper.wrapper import untimed
 
 # NumPyro splits each chain in two for R-hat, and needs two draws in each half.
@@ -57,7 +59,7 @@ class MCMC(Results, numpyro.infer.MCMC):
 
     def __init__(
         self,
-        sampler: Any,
+        sampler: MCMCKernel,
         *,
         num_warmup: int,
         num_samples: int,
@@ -105,11 +107,11 @@ class MCMC(Results, numpyro.infer.MCMC):
 
     def run(
         self,
-        rng_key: Any,
-        *args: Any,
+        rng_key: jax.Array,
+        *args: object,
         extra_fields: Sequence[str] = (),
-        init_params: Any = None,
-        **kwargs: Any,
+        init_params: PyTree = None,
+        **kwargs: object,
     ) -> None:
         """Run the sampler, as NumPyro's ``run`` does."""
         self._restore_sizes()
@@ -125,12 +127,12 @@ class MCMC(Results, numpyro.infer.MCMC):
 
     def warmup(
         self,
-        rng_key: Any,
-        *args: Any,
+        rng_key: jax.Array,
+        *args: object,
         extra_fields: Sequence[str] = (),
         collect_warmup: bool = False,
-        init_params: Any = None,
-        **kwargs: Any,
+        init_params: PyTree = None,
+        **kwargs: object,
     ) -> None:
         """Run warmup alone, as NumPyro does. If cut short, it sets no ``post_warmup_state``."""
         self._restore_sizes()
@@ -171,7 +173,7 @@ class MCMC(Results, numpyro.infer.MCMC):
         super().print_summary(prob, exclude_deterministic)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**super().__getstate__(), "_job": None, "_derived": {}}
+        state: Options = {**super().__getstate__(), "_job": None, "_derived": {}}
         # NumPyro's copies of the draws are views of the recording, and are made again on loading.
         return private.without_draws(state) if self._recording else state
 
@@ -183,11 +185,11 @@ class MCMC(Results, numpyro.infer.MCMC):
     def _drive(
         self,
         schedule: Schedule,
-        key: Any,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        key: jax.Array,
+        args: Args,
+        kwargs: Kwargs,
         extra_fields: Sequence[str],
-        init_params: Any,
+        init_params: PyTree,
     ) -> None:
         began = clock.now()
         if not isinstance(extra_fields, tuple | list):
@@ -206,7 +208,7 @@ class MCMC(Results, numpyro.infer.MCMC):
         recording = Recording(schedule, describe(self.sampler))
         if self._warmed_up and self._warmed_up[0] is request.resume:
             recording.earlier = self._warmed_up[1]
-        options = Options(
+        options = RunOptions(
             callbacks=self._callbacks,
             progress_bar=self.progress_bar,
             max_chunk=self.progress_rate,
@@ -239,7 +241,7 @@ class MCMC(Results, numpyro.infer.MCMC):
         with untimed():
             return Checkpoint(self._checkpoint, *identity.identify(request, settings))
 
-    def _publish(self, recording: Recording, last_state: Any) -> None:
+    def _publish(self, recording: Recording, last_state: ChainState) -> None:
         rows, request = recording.results(), self._request
         private.publish(
             self,

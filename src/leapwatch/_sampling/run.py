@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Options:
+class RunOptions:
     """What the user asked for, whichever library the sampler is from."""
 
     callbacks: tuple[Callback, ...]
@@ -44,7 +44,7 @@ def run_chains(
     setup: Setup,
     recording: Recording,
     cache: LoopCache,
-    options: Options,
+    options: RunOptions,
     began: float,
     deliver: Callable[[Job, list[History]], None],
 ) -> None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def to_arviz(
-    mcmc: Any,
+    mcmc: object,
     *,
     coords: Any = None,
     dims: Any = None,

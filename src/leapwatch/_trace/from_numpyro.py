@@ -13,6 +13,7 @@ from leapwatch._compat.arviz import groups_of
 from leapwatch._compat.numpyro import with_draws
 from leapwatch._trace.attributes import renamed, variable_name
 from leapwatch._trace.export import few_draws_allowed
+from leapwatch._types import Message, ModelFn
 from leapwatch._wrapper.wrapper import untimed
 
 _KEYED_BY_SITE = (
@@ -38,9 +39,9 @@ def numpyro_groups(
     return {"posterior": xr.Dataset(), **groups_of(trace)}
 
 
-def _with_trace_names(model: Callable[..., Any]) -> Callable[..., Any]:
+def _with_trace_names(model: ModelFn) -> Callable[..., Any]:
     class Rename(Messenger):
-        def process_message(self, msg: dict[str, Any]) -> None:
+        def process_message(self, msg: Message) -> None:
             if msg["type"] in ("sample", "deterministic"):
                 msg["name"] = variable_name(msg["name"])
 

@@ -18,6 +18,7 @@ from leapwatch._driver.results import Results, recording_of
 from leapwatch._model.model import Model
 from leapwatch._trace.export import build_trace, plain_groups
 from leapwatch._trace.labels import fitting_dims
+from leapwatch._types import Options
 
 
 def read_groups(source: object) -> Datasets:
@@ -41,7 +42,7 @@ def read_trace(source: object) -> Trace:
         raise FileNotFoundError(f"There is no netCDF file or checkpoint at {source}.")
     if path.is_dir() and not is_zarr_trace(path):
         return read_checkpoint(path)
-    options = {"engine": "zarr", "consolidated": False} if path.is_dir() else {}
+    options: Options = {"engine": "zarr", "consolidated": False} if path.is_dir() else {}
     with xr.open_datatree(path, **options) as tree:
         return make_trace(groups_of(tree.load()), tree.attrs)
 

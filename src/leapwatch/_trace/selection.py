@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ class Element(NamedTuple):
 
     title: str
     variable: str
-    where: dict[Any, int]
+    where: dict[Hashable, int]
 
     def of(self, group: xr.Dataset) -> np.ndarray:
         return group[self.variable].isel(self.where).values
@@ -92,7 +92,7 @@ def choose_panels(group: xr.Dataset, limit: int) -> tuple[list[Element], str]:
     return panels, note
 
 
-def _own_sizes(array: xr.DataArray) -> dict[Any, int]:
+def _own_sizes(array: xr.DataArray) -> dict[Hashable, int]:
     lead = ("chain", "draw") if "chain" in array.dims else array.dims[:1]
     return {dim: size for dim, size in array.sizes.items() if dim not in lead}
 

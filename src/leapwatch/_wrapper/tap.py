@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from leapwatch._timing import clock
 from leapwatch._timing.ticks import Compilations, Source, Ticks
 from leapwatch._timing.timing import Unit
+from leapwatch._types import PyTree
 from leapwatch._wrapper.host_call import call_host, keep
 
 _LOOPS = {"while_loop", "scan", "fori_loop"}
@@ -35,11 +36,11 @@ def compiler_activity() -> Compilations:
     return tally
 
 
-def is_traced(tree: Any) -> bool:
+def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def tap(inputs: Any, ticks: Ticks, *, plain: bool) -> None:
+def tap(inputs: PyTree, ticks: Ticks, *, plain: bool) -> None:
     """Tick for each gradient through ``inputs`` and, if ``plain``, for each evaluation too.
 
     Nothing is returned: the tap hangs off the side, so the model's own arithmetic is untouched.

@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, overload
+from typing import overload
 
 from leapwatch._display.wrapper_line import WrapperLine
+from leapwatch._types import ModelFn
 from leapwatch._wrapper.wrapper import TimedDensity, TimedModel
 
 
 @overload
-def timed(model: Callable[..., Any], *, progress_bar: bool = True) -> TimedModel: ...
+def timed(model: ModelFn, *, progress_bar: bool = True) -> TimedModel: ...
 @overload
-def timed(*, progress_bar: bool = True) -> Callable[[Callable[..., Any]], TimedModel]: ...
-def timed(model: Callable[..., Any] | None = None, *, progress_bar: bool = True) -> Any:
+def timed(*, progress_bar: bool = True) -> Callable[[ModelFn], TimedModel]: ...
+def timed(model: ModelFn | None = None, *, progress_bar: bool = True) -> ModelFn:
     """Wrap a NumPyro model so that its gradients are timed under any inference.
 
     It also works as a decorator. The result is an ordinary model with a ``timing`` attribute.
@@ -29,10 +30,10 @@ def timed(model: Callable[..., Any] | None = None, *, progress_bar: bool = True)
 
 
 @overload
-def timed_density(fn: Callable[..., Any], *, progress_bar: bool = True) -> TimedDensity: ...
+def timed_density(fn: ModelFn, *, progress_bar: bool = True) -> TimedDensity: ...
 @overload
-def timed_density(*, progress_bar: bool = True) -> Callable[[Callable[..., Any]], TimedDensity]: ...
-def timed_density(fn: Callable[..., Any] | None = None, *, progress_bar: bool = True) -> Any:
+def timed_density(*, progress_bar: bool = True) -> Callable[[ModelFn], TimedDensity]: ...
+def timed_density(fn: ModelFn | None = None, *, progress_bar: bool = True) -> ModelFn:
     """Wrap any JAX log-density or potential, as `timed` wraps a model.
 
     Its ``timing.value`` times plain evaluations, and its ``timing.gradient`` those that JAX
@@ -47,5 +48,5 @@ def timed_density(fn: Callable[..., Any] | None = None, *, progress_bar: bool = 
     return TimedDensity(fn, _line(fn, progress_bar))
 
 
-def _line(fn: Callable[..., Any], wanted: bool) -> WrapperLine | None:
+def _line(fn: ModelFn, wanted: bool) -> WrapperLine | None:
     return WrapperLine(getattr(fn, "__name__", "model")) if wanted else None

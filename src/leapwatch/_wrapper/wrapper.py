@@ -17,6 +17,7 @@ from leapwatch._pickles import stored
 from leapwatch._timing import clock
 from leapwatch._timing.ticks import Ticks
 from leapwatch._timing.timing import Timing
+from leapwatch._types import Args, Kwargs, Message, ModelFn, Program
 from leapwatch._wrapper.tap import compiler_activity, is_traced, tap
 
 _driven: ContextVar[list["Wrapper"] | None] = ContextVar("driven", default=None)
@@ -33,7 +34,7 @@ def untimed() -> Iterator[list["Wrapper"]]:
         _driven.reset(token)
 
 
-def unwrap(fn: Callable[..., Any]) -> Callable[..., Any]:
+def unwrap(fn: ModelFn) -> Program:
     """The function inside `timed` or `timed_density`, or ``fn`` itself."""
     return fn.__wrapped__ if isinstance(fn, Wrapper) else fn
 
@@ -41,9 +42,9 @@ def unwrap(fn: Callable[..., Any]) -> Callable[..., Any]:
 class Wrapper:
     """A callable that behaves as the one it wraps, and has a ``timing``."""
 
-    __wrapped__: Callable[..., Any]
+    __wrapped__: ModelFn
 
-    def __init__(self, fn: Callable[..., Any], on_round: Callable[[Timing], None] | None) -> None:
+    def __init__(self, fn: ModelFn, on_round: Callable[[Timing], None] | None) -> None:
         require_model(fn)
         functools.update_wrapper(self, unwrap(fn), updated=())
         self._on_round = on_round
@@ -67,7 +68,7 @@ class Wrapper:
     def adopt(self, timing: Timing) -> None:
         self._from_driver = timing
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         called = _driven.get()
         if called is None:
             return self._timed_call(args, kwargs)
@@ -75,7 +76,7 @@ class Wrapper:
             called.append(self)
         return self.__wrapped__(*args, **kwargs)
 
-    def _timed_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _timed_call(self, args: Args, kwargs: Kwargs) -> Any:
         raise NotImplementedError
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -99,7 +100,7 @@ class Wrapper:
 
 @stored
 class TimedDensity(Wrapper):
-    def _timed_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _timed_call(self, args: Args, kwargs: Kwargs) -> Any:
         if is_traced((args, kwargs)):
             tap((args, kwargs), self._ticks, plain=True)
             return self.__wrapped__(*args, **kwargs)
@@ -117,7 +118,7 @@ class TimedDensity(Wrapper):
 
 @stored
 class TimedModel(Wrapper):
-    def _timed_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _timed_call(self, args: Args, kwargs: Kwargs) -> Any:
         with _Inputs() as inputs:
             result = self.__wrapped__(*args, **kwargs)
         # Predictive and post-processing run the model too, but compute no density.
@@ -133,6 +134,6 @@ class _Inputs(Messenger):
         self._values: list[Any] = []
         return self._values
 
-    def postprocess_message(self, msg: dict[str, Any]) -> None:
+    def postprocess_message(self, msg: Message) -> None:
         if msg["type"] == "param" or (msg["type"] == "sample" and not msg["is_observed"]):
             self._values.append(msg["value"])

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from leapwatch._driver.launch import Setup
 from leapwatch._driver.loop import Sampler
 from leapwatch._model.trees import named_leaves
 from leapwatch._pickles import stored
-from leapwatch._types import Groups
+from leapwatch._types import ChainState, Density, Groups, PyTree, TracedGroups
 
 _STAT_NAMES = {
     "num_integration_steps": "n_steps",
@@ -37,11 +37,11 @@ class State(NamedTuple):
     ``keys`` are warmup's and sampling's, and ``tuned`` holds the parameters that warmup adapts.
     """
 
-    inner: Any
+    inner: ChainState
     iteration: jax.Array
     keys: jax.Array
     tuned: dict[str, jax.Array]
-    adapting: Any
+    adapting: ChainState
     stats: dict[str, jax.Array]
 
 
@@ -50,7 +50,7 @@ class Kernel:
     """A BlackJAX algorithm, such as ``blackjax.nuts``, and all that it is to be built from."""
 
     algorithm: Any
-    log_density: Callable[[Any], Any]
+    log_density: Density
     parameters: dict[str, Any]
     warmup: int
     target_acceptance_rate: float
@@ -80,7 +80,7 @@ class Kernel:
     def setup(self, positions: Sequence[Any], keys: Sequence[jax.Array]) -> Setup:
         start = jax.jit(self._start)
 
-        def checked_start(position: Any, key: jax.Array) -> State:
+        def checked_start(position: PyTree, key: jax.Array) -> State:
             state = start(position, key)
             numbers = [getattr(state.inner, name, ()) for name in ("logdensity", "logdensity_grad")]
             if not observations.all_finite(numbers):
@@ -94,7 +94,7 @@ class Kernel:
         starts = [functools.partial(checked_start, *pair) for pair in pairs]
         return Setup(starts=starts, sampler=self._sampler, inputs=positions)
 
-    def _start(self, position: Any, key: jax.Array) -> State:
+    def _start(self, position: PyTree, key: jax.Array) -> State:
         keys = jax.random.split(key, 3)
         tuned, adapting = {}, None
         if self.is_hamiltonian:
@@ -111,7 +111,9 @@ class Kernel:
     def _build(self, tuned: dict[str, jax.Array]) -> Any:
         return self.algorithm(self.log_density, **(self.parameters | tuned))
 
-    def _move(self, key: jax.Array, inner: Any, tuned: dict[str, jax.Array]) -> tuple[Any, Any]:
+    def _move(
+        self, key: jax.Array, inner: ChainState, tuned: dict[str, jax.Array]
+    ) -> tuple[Any, Any]:
         inner, info = self._build(tuned).step(key, inner)
         stats = {ours: getattr(info, k) for k, ours in _STAT_NAMES.items() if hasattr(info, k)}
         if tuned:
@@ -120,7 +122,7 @@ class Kernel:
             stats["reached_max_treedepth"] = stats["tree_depth"] >= self.max_depth
         return inner, jax.tree.map(jnp.asarray, stats)
 
-    def _step(self, state: State, data: Any) -> State:
+    def _step(self, state: State, data: PyTree) -> State:
         warming = state.iteration < self.warmup
         # The same keys as BlackJAX's own loops get from splitting one key for each phase.
         key = jax.random.fold_in(
@@ -154,9 +156,9 @@ class Kernel:
         tuned = {"step_size": step_size, "inverse_mass_matrix": mass.inverse_mass_matrix}
         return state._replace(tuned=tuned, adapting=(step, mass))
 
-    def _record(self, before: State, after: State, data: Any) -> dict[str, dict[str, Any]]:
+    def _record(self, before: State, after: State, data: PyTree) -> TracedGroups:
         inner = after.inner
-        groups: dict[str, dict[str, Any]] = {"stats": {}}
+        groups: TracedGroups = {"stats": {}}
         if hasattr(inner, "logdensity_grad"):
             gradient = inner.logdensity_grad
             groups = observations.gradient_groups(inner.position, gradient, self.gradients)

@@ -10,6 +10,7 @@ import numpy as np
 from numpyro.infer import AIES, HMC, NUTS, MixedHMC
 from numpyro.infer.barker import BarkerMHState
 from numpyro.infer.hmc import HMCState
+from numpyro.infer.mcmc import MCMCKernel
 from numpyro.infer.sa import SAState
 from numpyro.util import nested_attrgetter
 
@@ -19,21 +20,21 @@ from leapwatch._driver.loop import Sampler
 from leapwatch._model.trees import is_key, named_leaves
 from leapwatch._pickles import stored
 from leapwatch._timing.timing import Unit
-from leapwatch._types import Groups
+from leapwatch._types import Args, Array, ChainState, Groups, Kwargs, PyTree, TracedGroups
 
 
 @stored
 class Arguments:
     """A model's arguments, split into ``data`` for the loop's inputs and a constant rest."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], traced: bool) -> None:
+    def __init__(self, args: Args, kwargs: Kwargs, traced: bool) -> None:
         self.args, self.kwargs = args, kwargs
         leaves = jax.tree.leaves((args, kwargs))
         # Integers may be shapes, so they stay constant.
         self._slots = [i for i, leaf in enumerate(leaves) if _is_data(leaf, traced)]
         self.data = [leaves[i] for i in self._slots]
 
-    def given(self, data: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def given(self, data: Sequence[Any]) -> tuple[Args, Kwargs]:
         if not self._slots:
             return self.args, self.kwargs
         leaves, structure = jax.tree.flatten((self.args, self.kwargs))
@@ -42,7 +43,7 @@ class Arguments:
         return jax.tree.unflatten(structure, leaves)
 
 
-def _is_data(leaf: Any, traced: bool) -> bool:
+def _is_data(leaf: Array, traced: bool) -> bool:
     if isinstance(leaf, jax.Array):
         return traced or not leaf.is_fully_addressable
     numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
@@ -67,14 +68,14 @@ class Fields:
     structures: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, kernel: Any, extra_fields: Sequence[str], *rest: Any) -> "Fields":
+    def read(cls, kernel: MCMCKernel, extra_fields: Sequence[str], *rest: Any) -> "Fields":
         sample, drop = kernel.sample_field, f"~{kernel.sample_field}."
         names = dict.fromkeys((*kernel.default_fields, *extra_fields))
         extra = tuple(name for name in names if name != sample and not name.startswith(drop))
         dropped = tuple(name.removeprefix(drop) for name in names if name.startswith(drop))
         return cls(sample, extra, dropped, *rest)
 
-    def record(self, state: Any, postprocess: Callable[[Any], Any]) -> dict[str, dict[str, Any]]:
+    def record(self, state: ChainState, postprocess: Callable[[Any], Any]) -> TracedGroups:
         draw = (self.postprocess or postprocess)(nested_attrgetter(self.sample)(state))
         if unknown := [site for site in self.dropped if site not in draw]:
             raise KeyError(f"extra_fields leaves out {unknown}, but the sites are {list(draw)}.")
@@ -92,7 +93,7 @@ class Fields:
             self.structures[name] = (structure, names)
         return groups
 
-    def rebuild(self, groups: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    def rebuild(self, groups: Groups) -> dict[str, Any]:
         """Stored arrays, back in the structures that NumPyro would return."""
         return {
             name: structure.unflatten(
@@ -102,7 +103,7 @@ class Fields:
         }
 
 
-def describe(kernel: Any) -> dict[str, Any]:
+def describe(kernel: MCMCKernel) -> dict[str, Any]:
     """The sampler's name and the settings that a diagnosis needs."""
     inner = getattr(kernel, "inner_kernel", kernel)
     found: dict[str, Any] = {"sampler": type(kernel).__name__}
@@ -114,8 +115,8 @@ def describe(kernel: Any) -> dict[str, Any]:
 
 
 def as_sampler(
-    kernel: Any,
-    state: Any,
+    kernel: MCMCKernel,
+    state: ChainState,
     arguments: Arguments,
     fields: Fields,
     batch_size: int | None,
@@ -124,7 +125,7 @@ def as_sampler(
     def each_chain(fn: Callable[..., Any]) -> Callable[..., Any]:
         return fn if batch_size is None else jax.vmap(fn, axis_size=batch_size)
 
-    def record(before: Any, after: Any, data: Any) -> dict[str, dict[str, Any]]:
+    def record(before: ChainState, after: ChainState, data: PyTree) -> TracedGroups:
         postprocess = kernel.postprocess_fn(*arguments.given(data))
         if batch_size is None:
             groups = fields.record(after, postprocess)
@@ -137,7 +138,7 @@ def as_sampler(
         observe = each_chain(lambda old, new: _observe(kernel, old, new, fields, warmup))
         return {**groups, **observe(moving_part(before), moving_part(after))}
 
-    def fingerprint(state: Any, data: Any) -> Any:
+    def fingerprint(state: ChainState, data: PyTree) -> Any:
         return each_chain(lambda one: kernel.refresh(one, *arguments.given(data)))(state)
 
     unit, count = _counter(kernel, state)
@@ -158,7 +159,9 @@ def as_sampler(
     )
 
 
-def _record_batch(fields: Fields, state: Any, postprocess: Any, batch_size: int) -> dict[str, Any]:
+def _record_batch(
+    fields: Fields, state: ChainState, postprocess: Any, batch_size: int
+) -> dict[str, Any]:
     """Post-process each chain's draw. An ensemble's other fields are shared: each gets a copy."""
     chosen = fields.postprocess or postprocess
     batched = Fields(**{**vars(fields), "postprocess": jax.vmap(chosen, axis_size=batch_size)})
@@ -170,13 +173,15 @@ def _record_batch(fields: Fields, state: Any, postprocess: Any, batch_size: int)
     return groups
 
 
-def moving_part(state: Any) -> HMCState | BarkerMHState | SAState | None:
+def moving_part(state: ChainState) -> HMCState | BarkerMHState | SAState | None:
     """The part of a state that has a log-density and an acceptance rate."""
     inner = getattr(state, "hmc_state", state)
     return inner if isinstance(inner, HMCState | BarkerMHState | SAState) else None
 
 
-def _counter(kernel: Any, state: Any) -> tuple[Unit | None, Callable[[Any], Any] | None]:
+def _counter(
+    kernel: MCMCKernel, state: ChainState
+) -> tuple[Unit | None, Callable[[Any], Any] | None]:
     part = moving_part(state)
     if isinstance(part, HMCState):
         return "gradient", lambda state: getattr(state, "hmc_state", state).num_steps
@@ -190,7 +195,9 @@ def _counter(kernel: Any, state: Any) -> tuple[Unit | None, Callable[[Any], Any]
     return None, None
 
 
-def _observe(kernel: Any, before: Any, after: Any, fields: Fields, warmup: int) -> dict[str, Any]:
+def _observe(
+    kernel: MCMCKernel, before: ChainState, after: ChainState, fields: Fields, warmup: int
+) -> dict[str, Any]:
     stats = {"lp": -after.potential_energy, "acceptance_rate": after.accept_prob}
     if isinstance(after, SAState):
         observations.select_sites(fields.gradients, ())
@@ -217,7 +224,7 @@ def _depth_caps(kernel: NUTS) -> tuple[int, int]:
     return cap if isinstance(cap, tuple) else (cap, cap)
 
 
-def adaptation(state: Any, batch: int) -> Groups:
+def adaptation(state: ChainState, batch: int) -> Groups:
     part = moving_part(state)
     if not isinstance(part, HMCState | BarkerMHState):
         return {}

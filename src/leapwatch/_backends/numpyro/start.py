@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from numpyro import handlers
+from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import is_prng_key
 
 from leapwatch._backends.numpyro.kernels import Arguments, Fields, as_sampler
@@ -16,6 +17,7 @@ from leapwatch._driver.loop import Sampler
 from leapwatch._driver.placement import has_device_each
 from leapwatch._model.trees import unstack
 from leapwatch._pickles import stored
+from leapwatch._types import ChainState, PyTree
 
 
 @stored
@@ -23,12 +25,12 @@ from leapwatch._pickles import stored
 class Request:
     """One call of ``run`` or ``warmup``. ``resume`` is a state from after warmup, if any."""
 
-    kernel: Any
-    key: Any
+    kernel: MCMCKernel
+    key: jax.Array
     arguments: Arguments
     fields: Fields
-    init_params: Any
-    resume: Any
+    init_params: PyTree
+    resume: ChainState
     num_warmup: int
     chains: int
     method: str
@@ -37,7 +39,7 @@ class Request:
     def batch_size(self) -> int | None:
         return self.chains if self.method == "vectorized" and self.chains > 1 else None
 
-    def sampler(self, state: Any, kernel: Any = None) -> Sampler:
+    def sampler(self, state: ChainState, kernel: MCMCKernel | None = None) -> Sampler:
         return as_sampler(
             kernel or self.kernel,
             state,
@@ -47,7 +49,7 @@ class Request:
             self.num_warmup,
         )
 
-    def init(self, kernel: Any, key: Any, params: Any) -> Any:
+    def init(self, kernel: MCMCKernel, key: jax.Array, params: PyTree) -> ChainState:
         args, kwargs = self.arguments.args, self.arguments.kwargs
         with private.mass_matrix_protected(kernel):
             return kernel.init(key, self.num_warmup, params, model_args=args, model_kwargs=kwargs)
@@ -62,7 +64,7 @@ def setup(request: Request) -> Setup:
     compiled = parallel and has_device_each(request.chains, inputs)
     compiled_init = jax.jit(functools.partial(request.init, kernel))
 
-    def start(i: int) -> Any:
+    def start(i: int) -> ChainState:
         if resumes[i] is not None and (i > 0 or private.is_initialised(kernel)):
             return resumes[i]
         if request.batch_size:
@@ -76,7 +78,7 @@ def setup(request: Request) -> Setup:
         state = request.init(kernel, keys[i], params[i])
         return state if resumes[i] is None else resumes[i]
 
-    def precompile() -> tuple[Sampler, Any]:
+    def precompile() -> tuple[Sampler, ChainState]:
         if kernel.model is not None and not compiled:
             # A model may keep what it computes on its first call, so that call must be a real one.
             strategy = private.kernel_settings(kernel)["init_strategy"]
@@ -121,11 +123,11 @@ def _split(request: Request) -> tuple[list[Any], list[Any], list[Any]]:
     return unstack(key, chains), unstack(params, chains), unstack(resume, chains)
 
 
-def _is_usable(request: Request, state: Any) -> bool:
+def _is_usable(request: Request, state: ChainState) -> bool:
     """Whether a kernel that was initialised under ``jit`` kept no tracer, such as a bound."""
     sampler = request.sampler(state)
 
-    def once(state: Any, data: Any) -> Any:
+    def once(state: ChainState, data: PyTree) -> ChainState:
         return (sampler.fingerprint or sampler.step)(state, data), sampler.record(
             state, state, data
         )

@@ -9,6 +9,7 @@ import numpy as np
 import numpyro.infer
 from numpyro import handlers
 from numpyro.infer import HMCECS, NUTS
+from numpyro.infer.mcmc import MCMCKernel
 
 from leapwatch._backends.numpyro.kernels import adaptation, describe, moving_part
 from leapwatch._compat import numpyro as private
@@ -63,7 +64,7 @@ def record_stock_run(mcmc: numpyro.infer.MCMC, selection: observations.Selection
     return recording
 
 
-def _stats(kernel: Any, extra: dict[str, Any]) -> dict[str, Any]:
+def _stats(kernel: MCMCKernel, extra: dict[str, Any]) -> dict[str, Any]:
     stats = {ours: np.asarray(extra[name]) for name, ours in STAT_NAMES.items() if name in extra}
     if "lp" in stats:
         stats["lp"] = -stats["lp"]
@@ -74,7 +75,10 @@ def _stats(kernel: Any, extra: dict[str, Any]) -> dict[str, Any]:
 
 
 def _gradients(
-    mcmc: numpyro.infer.MCMC, samples: Any, extra: dict[str, Any], selection: observations.Selection
+    mcmc: numpyro.infer.MCMC,
+    samples: PyTree,
+    extra: dict[str, Any],
+    selection: observations.Selection,
 ) -> dict[str, Any]:
     kernel = mcmc.sampler
     collected = extra.get("z_grad", extra.get("hmc_state.z_grad"))
@@ -83,7 +87,7 @@ def _gradients(
     # A position that was collected is exact, where undoing a constraint would round.
     exact = {name[2:]: x for name, x in extra.items() if name.startswith("z.")}
 
-    def at_draw(inputs: Any) -> dict[str, Any]:
+    def at_draw(inputs: PyTree) -> dict[str, Any]:
         draw, exact, z_grad = inputs
         position = unconstrain(draw, exact)
         stats = {}
