@@ -41,9 +41,9 @@ def test_no_package_touches_the_private_attributes_of_another():
     # As in getattr(run, "_recording").
     used += [(f, n.value) for f, n in nodes(ast.Constant) if isinstance(n.value, str)]
     private = [(f, name) for f, name in used if name[:1] == "_" and name[:2] != "__"]
-    # NumPyro's private names are what _compat is for, and some are spelled like ours.
+    # _compat names NumPyro's private attributes and _pickles old modules, some spelled like ours.
     foreign = [(f, name) for f, name in private if package(f) not in owners.get(name, [package(f)])]
-    assert not [(f, name) for f, name in foreign if package(f) != "_compat"]
+    assert not [(f, name) for f, name in foreign if package(f) not in ("_compat", "_pickles")]
 
 
 def test_no_two_classes_share_a_name():

@@ -101,8 +101,8 @@ def test_the_named_line_is_the_one_in_the_users_file():
 
     (finding,) = lw.check(model).findings
     first = model.__code__.co_firstlineno
-    assert f"`jnp.sqrt(-1 - level**2)` (test_check.py:{first + 2})" in finding.message
-    assert f'site "y", test_check.py:{first + 3}' in finding.message
+    assert f"`jnp.sqrt(-1 - level**2)` (test_findings.py:{first + 2})" in finding.message
+    assert f'site "y", test_findings.py:{first + 3}' in finding.message
 
 
 def test_work_does_not_grow_with_the_dimension(monkeypatch):

@@ -124,7 +124,7 @@ def test_a_point_outside_the_support_is_a_finding():
         ({"points": {"other": np.ones(3)}}, ValueError, r"its shape is \(2,\)"),
         ({"points": {"other": np.ones((3, 2)), "size": np.ones(4)}}, ValueError, "as many draws"),
         ({"points": [1.0]}, TypeError, "dict of values"),
-        ({"model_args": np.ones(3)}, TypeError, r"model_args=\(value,\)"),
+        ({"model_args": np.ones(3)}, TypeError, r"model_args=\(x,\)"),
         ({"model_args": {"x": X}}, TypeError, "use model_kwargs"),
         ({"init_strategy": "median"}, TypeError, "init_to_median"),
         ({"rng_key": 3}, TypeError, r"jax.random.key\(0\)"),

@@ -165,7 +165,7 @@ def test_a_terminal_is_left_with_a_line_a_chain_and_where_the_time_went(monkeypa
     assert [line[:13] for line in bars] == ["0 sample 100%", "1 sample 100%"]
     assert len({line.rindex("|") for line in bars}) == 1
     assert all("/grad × 1 = " in line for line in bars)
-    parts = "initialising .*, compiling .*, warmup .*, sampling .*, post-processing"
+    parts = "initialising .*, compiling .*, warmup .*, sampling .*, storing"
     assert re.search(f"A gradient took .*{parts}", " ".join(terminal.lines))
     assert b"initialising..." in terminal.raw
     assert b"compiling..." in terminal.raw

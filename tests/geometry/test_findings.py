@@ -30,7 +30,7 @@ def test_a_healthy_run_has_no_findings_and_no_bottleneck():
 def test_the_report_opens_with_the_time_and_the_product():
     x = {"x": np.repeat(normal(np.eye(1), draws=75)[0]["x"], 4, axis=1)}
     report = lw.diagnose(trace(x, stats=steps(10), timing=timing(5e-6, sampling=3)))
-    assert report.summary[0] == "4.0 s in all: compile 1.0 s, sampling 3.0 s."
+    assert report.summary[0] == "4.0 s in all: compiling 1.0 s, sampling 3.0 s."
     total, _, _, _, _, _, each, _, _, _, _, count = report.summary[1].split()[:12]
     assert (each, float(total)) == ("5.0", pytest.approx(5 * float(count), rel=0.02))
     assert float(count) == pytest.approx(40, rel=0.25)
@@ -373,7 +373,7 @@ def test_the_table_selects_sites_and_names_those_it_has():
     source = trace(*normal(np.eye(3), ABC))
     assert list(lw.gradient_summary(source, ["c", "a"]).index) == ["c", "a"]
     assert list(lw.gradient_summary(source, "b").index) == ["b"]
-    with pytest.raises(ValueError, match=r"\['z'\], but only these sites have a gradient"):
+    with pytest.raises(ValueError, match=r"\['z'\], but the sites with a gradient are"):
         lw.gradient_summary(source, "z")
     with pytest.raises(ValueError, match="no gradients"):
         lw.gradient_summary(trace(normal(np.eye(1))[0]))

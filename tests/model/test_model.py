@@ -26,7 +26,9 @@ def test_the_density_is_the_one_that_nuts_is_given(fn):
     info = initialize_model(KEY, fn)
     start, model = info.param_info, Model(fn, (), {})
     assert model.survey.layout.shapes == {site: z.shape for site, z in start.z.items()}
-    assert jax.jit(model.density)(start.z) == pytest.approx(-start.potential_energy, rel=1e-5)
+    assert jax.jit(model.density)(start.z) == pytest.approx(
+        -float(start.potential_energy), rel=1e-5
+    )
     again = model.position_of(info.postprocess_fn(start.z))
     for site, z in start.z.items():
         np.testing.assert_allclose(again[site], z, atol=1e-4)

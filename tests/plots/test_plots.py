@@ -274,7 +274,10 @@ def test_what_a_plot_lacks_is_named(mcmc, trace, groups):
         (lambda: plot_timing(bare), "no timed iterations"),
         (lambda: plot_gradient_norm(bare), "no gradients"),
         (lambda: plot_gradients(lw.to_arviz(mcmc, gradients=False)), "no stored gradients"),
-        (lambda: plot_gradients(trace, max_panels=0), "max_panels must be a positive integer"),
+        (
+            lambda: plot_gradients(trace, max_panels=0),
+            "max_panels must be an integer of at least 1",
+        ),
         (lambda: plot_trajectory(trace, draw=0), "Only a leapwatch.MCMC keeps the model"),
         (lambda: plot_trajectory(replay(mcmc, draw=0), draw=1), "one transition already"),
     ]:

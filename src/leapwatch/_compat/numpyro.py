@@ -137,8 +137,9 @@ def with_draws(
 ) -> numpyro.infer.MCMC:
     """A new ``MCMC`` of this model for ArviZ to read, with the run's arguments and these draws."""
     kernel = NUTS(model) if model else NUTS(potential_fn=jnp.sum)
-    sizes = {"num_samples": next((x.shape[1] for x in draws.values()), 0), "num_chains": chains}
-    bare = numpyro.infer.MCMC(kernel, num_warmup=0, chain_method="sequential", **sizes)
+    bare = numpyro.infer.MCMC(kernel, num_warmup=0, num_samples=1)
+    # The constructor refuses a run of no draws, and warns of too few devices.
+    bare.num_chains, bare.num_samples = chains, next((x.shape[1] for x in draws.values()), 0)
     bare._args, bare._kwargs = mcmc._args, mcmc._kwargs
     bare._states, bare._states_flat = {"z": draws}, _flat({"z": draws})
     return bare

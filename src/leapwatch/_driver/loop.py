@@ -11,6 +11,7 @@ from jax.sharding import Sharding
 
 from leapwatch._driver.packing import Packing
 from leapwatch._driver.placement import put
+from leapwatch._model.trees import is_key
 from leapwatch._timing import clock
 from leapwatch._timing.timing import Unit
 from leapwatch._types import Array, ChainState, Groups, PyTree, TracedGroups
@@ -118,8 +119,12 @@ class Loop:
         """The state, with the types and on the devices that the executable expects."""
 
         def convert(leaf: Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:
-            same = jax.typeof(leaf).dtype == wanted.dtype
-            return put(leaf if same else np.asarray(leaf, wanted.dtype), self.sharding)
+            if jax.typeof(leaf).dtype == wanted.dtype:
+                return put(leaf, self.sharding)
+            if is_key(leaf):
+                # A key from another JAX's pickle has a type of its own.
+                return put(jax.random.wrap_key_data(jax.random.key_data(leaf)), self.sharding)
+            return put(np.asarray(leaf, wanted.dtype), self.sharding)
 
         return jax.tree.map(convert, state, self.state_types)
 

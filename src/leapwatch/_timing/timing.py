@@ -129,7 +129,7 @@ def stage_seconds(timing: Timing) -> dict[str, float]:
 def time_spent(timing: Timing) -> str:
     """``9.1 s in all: initialising 1.2 s, compiling 7.9 s, ...``."""
     stages = stage_seconds(timing)
-    parts = ", ".join(f"{name} {duration(seconds)}" for name, seconds in stages.items())
+    parts = ", ".join(f"{name} {duration(seconds)}" for name, seconds in stages.items() if seconds)
     return f"{duration(sum(stages.values()))} in all: {parts}"
 
 
