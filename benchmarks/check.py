@@ -15,6 +15,7 @@ import leapwatch as lw
 from benchmarks import posteriors
 from benchmarks.harness import Table, paired_ratio
 from leapwatch._check.target import Target
+from leapwatch._compat.jax import enable_x64
 from tests.models.check import FAULTY, SOUND
 
 SEEDS = range(5)
@@ -68,7 +69,7 @@ def sound(table):
 
 
 def posteriordb(table):
-    with jax.enable_x64(True):
+    with enable_x64(True):
         for name in posteriors.NAMES:
             posterior = posteriors.load(name)
             count = alarms(name, posterior.model, posterior.args, **posterior.kernel_kwargs)

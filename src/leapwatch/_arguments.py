@@ -1,7 +1,10 @@
 """Checks of the arguments that several public functions share."""
 
+import os
+import re
 from collections.abc import Mapping
 from numbers import Integral
+from pathlib import Path
 
 from numpyro.util import is_prng_key
 
@@ -29,3 +32,13 @@ def require_model(model: object, model_args: object = ()) -> None:
             f"model_args must be a tuple, not {type(model_args).__name__}. "
             f"For a single argument, write model_args=(x,).{by_name}"
         )
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    # Path has already made "s3://" into "s3:/". A drive's name is one letter.
+    if re.match(r"[A-Za-z][\w+.-]+:/", os.fspath(path)):
+        raise ValueError(
+            f"{path} is a URL, and leapwatch reads and writes only local files. Give a path on a "
+            "local or mounted disk, and copy it to or from there yourself."
+        )
+    return Path(path).expanduser()

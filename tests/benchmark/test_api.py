@@ -16,6 +16,7 @@ from numpyro.infer import init_to_value
 import leapwatch as lw
 from leapwatch._benchmark.passes import gradient_cost
 from leapwatch._benchmark.programs import Calls, Repeats
+from leapwatch._compat.jax import enable_x64
 from leapwatch._wrapper.wrapper import TimedDensity
 
 DISPATCH = 0.1
@@ -142,7 +143,7 @@ def test_numpy_integers_survive_the_change_of_precision():
 
 
 def test_from_float64_the_alternative_is_float32():
-    with jax.enable_x64(True):
+    with enable_x64(True):
         result = lw.benchmark(logp, (jnp.asarray(Y),), position=0.5, compare="precision")
     assert (result.dtype, by_name(result)["float32"].status) == ("float64", "ok")
 

@@ -12,6 +12,7 @@ import leapwatch as lw
 from leapwatch._check.api import check_at
 from leapwatch._check.size import large_program, program_size
 from leapwatch._check.target import Target
+from leapwatch._compat.jax import enable_x64
 from tests.models.check import FAULTY, SOUND, X, Y, changed
 
 # One model for each way of reaching a finding, or of avoiding one. benchmarks/check.py runs all.
@@ -115,7 +116,7 @@ def test_work_does_not_grow_with_the_dimension(monkeypatch):
 def test_float64_cures_a_precision_finding():
     case = FAULTY["timestamps"]
     # JAX remembers the dtype it gave a NumPy array, so other tests must not share this one.
-    with jax.enable_x64(True):
+    with enable_x64(True):
         assert not lw.check(case.model, [array.copy() for array in case.args]).findings
 
 

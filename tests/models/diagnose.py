@@ -15,6 +15,7 @@ from numpyro.infer import HMC, NUTS, init_to_median, init_to_value
 from numpyro.infer.reparam import LocScaleReparam
 
 import leapwatch as lw
+from leapwatch._compat.jax import enable_x64
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Case:
 
     def runs(self, seeds):
         """One MCMC, run again for each seed, so that it compiles once."""
-        with jax.enable_x64(True) if self.x64 else contextlib.nullcontext():
+        with enable_x64(True) if self.x64 else contextlib.nullcontext():
             mcmc = lw.MCMC(
                 self.kernel(self.model, **self.options),
                 num_warmup=self.warmup,

@@ -7,7 +7,7 @@ import xarray as xr
 
 from leapwatch import Estimate, Timing
 from leapwatch._compat.arviz import make_trace
-from leapwatch._timing.timing import timing_to_json
+from leapwatch._timing.storage import timing_to_json
 
 
 def dataset(arrays, lead=("chain", "draw")):

@@ -18,7 +18,7 @@ from leapwatch._compat.arviz import groups_of, make_trace
 from leapwatch._plots.api import plot_gradient_norm, plot_gradients, plot_timing, plot_trajectory
 from leapwatch._replay.api import replay
 from leapwatch._report.text import duration
-from leapwatch._timing.timing import timing_to_json
+from leapwatch._timing.storage import timing_to_json
 
 ODD = r"a<b&$\nope$"
 WARMUP, DRAWS, THINNING = 40, 60, 2

@@ -16,6 +16,7 @@ from numpyro.infer.util import potential_energy
 
 import leapwatch as lw
 from leapwatch._compat.arviz import groups_of
+from leapwatch._compat.jax import enable_x64
 from leapwatch._driver.history import History
 from leapwatch._replay.api import replay
 from leapwatch._replay.trajectory import Integrator
@@ -208,7 +209,7 @@ def test_names_that_xarray_cannot_take_are_changed(awkward):
 
 
 def test_vectorized_hmc_in_double_precision_is_replayed_in_it_from_outside():
-    with jax.enable_x64(True):
+    with enable_x64(True):
         kernel = HMC(potential_fn=lambda z: z**2, trajectory_length=2.0)
         options = {"num_samples": 10, "num_chains": 2, "chain_method": "vectorized"}
         mcmc = sample(kernel, init=np.ones(2), **options)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import leapwatch as lw
+from leapwatch._compat.jax import enable_x64
 from tests.models.small import KEY
 
 SCALES = np.array([0.1, 1.0, 10.0], np.float32)
@@ -55,7 +56,7 @@ def test_diagnose_takes_the_result(nuts):
 
 def test_warmup_and_draws_are_those_of_blackjax_itself():
     settings = {"num_integration_steps": 3}
-    with jax.enable_x64():
+    with enable_x64():
         start = {"x": jnp.ones(3)}
         run = lw.run_blackjax(
             blackjax.hmc, log_density, start, KEY, num_warmup=30, num_samples=20, **settings
@@ -113,3 +114,21 @@ def test_a_built_kernel_or_an_impossible_start_is_refused_with_the_fix():
         lw.run_blackjax(built, log_density, START, KEY, **sizes)
     with pytest.raises(ValueError, match="not finite at the starting position"):
         lw.run_blackjax(blackjax.mala, jnp.log, -1.0, KEY, step_size=0.1, **sizes)
+
+
+@pytest.mark.skipif(not hasattr(blackjax, "mhmc"), reason="this BlackJAX has no mhmc")
+def test_multinomial_hmc_is_adapted_and_timed_by_the_gradient():
+    sizes = {"num_warmup": 300, "num_samples": 10, "num_integration_steps": 8}
+    run = lw.run_blackjax(blackjax.mhmc, log_density, START, KEY, **sizes)
+    masses = lw.to_arviz(run).inverse_mass_matrix["x"].values[0]
+    assert masses[2] > 100 * masses[0]
+    assert run.timing.gradients_per_iteration == pytest.approx(8)
+
+
+def test_a_rejected_proposal_leaves_the_energy_of_the_start():
+    sizes = {"num_warmup": 0, "num_samples": 200, "num_integration_steps": 3, "step_size": 1.0}
+    run = lw.run_blackjax(blackjax.hmc, log_density, {"x": jnp.zeros(3)}, KEY, **sizes)
+    stats = lw.to_arviz(run).sample_stats
+    assert stats["acceptance_rate"].max() < 1e-3
+    # What is left is the kinetic energy of three standard normal momenta.
+    assert float((stats["energy"] + stats["lp"]).mean()) == pytest.approx(1.5, abs=0.3)

@@ -2,12 +2,16 @@
 
 import os
 import pickle
+import re
 import signal
 import threading
 
 import arviz as az
+import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 from numpyro import infer
 
@@ -226,3 +230,38 @@ def test_a_failed_run_loses_nothing_of_the_one_before(whole):
         mcmc.run(KEY, None)
     assert_identical(mcmc.get_samples(), before)
     assert lw.to_arviz(mcmc).observed_data["y"].shape == (5,)
+
+
+def test_an_error_in_mid_run_says_where_the_chain_was():
+    def refuse(x):
+        if x > 2.5:
+            raise ArithmeticError("too stiff")
+        return x
+
+    def model():
+        rate = numpyro.sample("rate", dist.LogNormal(0, 0.5))
+        frozen = jax.lax.stop_gradient(rate)
+        numpyro.factor("solver", 1e-9 * jax.pure_callback(refuse, frozen, frozen))
+
+    fixed = {"adapt_step_size": False, "adapt_mass_matrix": False, "step_size": 0.2}
+    start = infer.init_to_value(values={"rate": 1.0})
+    kernel = infer.HMC(model, num_steps=3, trajectory_length=None, init_strategy=start, **fixed)
+    mcmc = lw.MCMC(kernel, num_warmup=0, num_samples=5000, progress_bar=False)
+    with pytest.raises(Exception, match="too stiff") as caught:
+        mcmc.run(KEY)
+    note = caught.value.__notes__[-1]
+    found = re.search(r"chain 0, in iteration (\d+) \(sampling\).* rate = ([\d.]+)\.", note)
+    kept = mcmc.get_samples()["rate"]
+    mcmc.num_samples = int(found[1])
+    mcmc.run(KEY)
+    assert len(kept) <= len(mcmc.get_samples()["rate"]) == int(found[1])
+    assert float(found[2]) == pytest.approx(float(mcmc.get_samples()["rate"][-1]), rel=1e-3)
+
+
+def test_memory_follows_the_draws_made_and_counts_may_be_numpy_integers(make):
+    sizes = {"num_warmup": np.int8(40), "num_samples": np.int64(10**12), "thinning": np.int32(1)}
+    mcmc = make(at(3000, fail(lw.StopSampling())), progress_rate=np.int64(500), **sizes)
+    mcmc.run(KEY)
+    short = make(num_samples=2000, progress_rate=500)
+    short.run(KEY)
+    np.testing.assert_array_equal(mcmc.get_samples()["loc"][:2000], short.get_samples()["loc"])

@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
@@ -58,3 +59,15 @@ def test_a_pandas_column_is_pointed_out():
     error = failure(lw.MCMC, NUTS(line), pd.Series(X), Y)
     assert isinstance(error, jax.errors.TracerArrayConversionError)
     assert "argument x is a Series" in error.__notes__[-1]
+
+
+def test_a_pandas_column_used_as_an_index_is_pointed_out():
+    def model(county):
+        effect = numpyro.sample("effect", numpyro.distributions.Normal().expand([2]))
+        numpyro.factor("fit", effect[county].sum())
+
+    county = pd.Series([0, 1, 1])
+    mcmc = lw.MCMC(NUTS(model), num_warmup=1, num_samples=1, progress_bar=False)
+    for call in (lambda: mcmc.run(jax.random.key(0), county), lambda: lw.check(model, (county,))):
+        with pytest.raises((IndexError, TypeError), match="county is a Series"):
+            call()

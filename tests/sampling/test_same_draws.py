@@ -14,6 +14,7 @@ from numpyro import infer
 from numpyro.infer.mcmc import MCMCKernel
 
 import leapwatch as lw
+from leapwatch._compat.jax import enable_x64
 from tests.models.small import KEY, Y, assert_identical, bowl, mixture, normal
 
 
@@ -59,13 +60,14 @@ KERNELS = {
     "ESS": lambda: infer.ESS(normal),
     "HMCGibbs": lambda: infer.HMCGibbs(infer.HMC(mixture), draw_side, ["side"]),
     "DiscreteHMCGibbs": lambda: infer.DiscreteHMCGibbs(infer.NUTS(mixture)),
-    "Gibbs": lambda: infer.Gibbs(
-        [(infer.DiscreteGibbs(mixture), ["side"]), (infer.HMC(mixture), None)]
-    ),
     "MixedHMC": lambda: infer.MixedHMC(infer.HMC(mixture, trajectory_length=1.0)),
     "HMCECS": lambda: infer.HMCECS(infer.HMC(subsampled)),
     "own": RandomWalk,
 }
+if hasattr(infer, "Gibbs"):
+    KERNELS["Gibbs"] = lambda: infer.Gibbs(
+        [(infer.DiscreteGibbs(mixture), ["side"]), (infer.HMC(mixture), None)]
+    )
 # What each is timed by: gradients, plain evaluations, or only iterations.
 UNITS = {"SA": "value", "AIES": "value", "ESS": None, "Gibbs": None, "own": None}
 NUMPYROS_OWN_WARNING = pytest.mark.filterwarnings("ignore:Some donated buffers were not usable")
@@ -202,7 +204,7 @@ def test_a_second_run_with_a_new_key_compiles_nothing():
 
 
 def test_float64_set_by_a_context_manager_reaches_the_threads():
-    with jax.enable_x64():
+    with enable_x64():
         ours, _ = run_both(RandomWalk, num_chains=2)
     assert ours.get_samples().dtype == np.float64
 

@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from leapwatch._report.text import duration, printable
+from leapwatch._timing.meter import Meter, pool_timings
 from leapwatch._timing.running import Estimate, RunningEstimate, pool
 from leapwatch._timing.ticks import Compilations, Source, Ticks
-from leapwatch._timing.timing import Meter, Timing, pool_timings
+from leapwatch._timing.timing import Timing
 
 GRADIENT = Source("gradient", in_loop=True, floor=1e-6)
 

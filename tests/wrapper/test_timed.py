@@ -310,3 +310,10 @@ def test_a_method_can_be_decorated():
 def test_only_a_function_can_be_wrapped():
     with pytest.raises(TypeError, match="without calling it"):
         lw.timed(3.0)
+
+
+@pytest.mark.parametrize("backend", ["tpu", "METAL"])
+def test_a_back_end_without_buffer_callbacks_is_left_untimed(backend, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    program = jax.make_jaxpr(jax.grad(lw.timed_density(bowl)))(1.0)
+    assert str(program) == str(jax.make_jaxpr(jax.grad(bowl))(1.0))

@@ -20,6 +20,7 @@ from leapwatch._benchmark.variants import AXES, environment, variants
 from leapwatch._benchmark.verdicts import slow_backward
 from leapwatch._display.task_bar import TaskBar
 from leapwatch._types import InitStrategy, Kwargs, ModelFn, PyTree
+from leapwatch._wrapper.wrapper import tracing
 
 
 def benchmark(
@@ -78,7 +79,7 @@ def benchmark(
         return from_density(function, args, kwargs, position)
 
     sites, rows = [], []
-    with TaskBar("benchmark", 2 + by_site + comparing, progress_bar) as bar:
+    with tracing(), TaskBar("benchmark", 2 + by_site + comparing, progress_bar) as bar:
         bar.stage("initialising")
         subject = build(model)
         bar.stage("value and gradient")

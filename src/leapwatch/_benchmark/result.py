@@ -13,6 +13,7 @@ from leapwatch._benchmark.sites import SiteCost
 from leapwatch._benchmark.verdicts import pick_winner
 from leapwatch._pickles import stored
 from leapwatch._report.report import Finding
+from leapwatch._report.text import encodable
 from leapwatch._timing.running import Estimate
 
 FORMAT_VERSION = 1
@@ -89,7 +90,7 @@ class Benchmark:
         return json.dumps(_without_infinities(document), indent=2, allow_nan=False)
 
     def __repr__(self) -> str:
-        return benchmark_table.as_text(self)
+        return encodable(benchmark_table.as_text(self))
 
     def _repr_html_(self) -> str:
         return benchmark_table.as_html(self)

@@ -15,6 +15,7 @@ import numpy as np
 
 from leapwatch._benchmark.programs import Mode
 from leapwatch._benchmark.subject import Subject
+from leapwatch._compat.jax import enable_x64
 from leapwatch._types import Array
 
 AXES = ("mode", "precision", "device")
@@ -64,7 +65,7 @@ def variants(
         dtype = "float64" if wide else "float32"
         cast = partial(subject.with_arrays, partial(_cast, dtype))
         setting = f"numpyro.enable_x64({wide})"
-        yield Variant(dtype, setting, cast, mode, partial(jax.enable_x64, wide), dtype)
+        yield Variant(dtype, setting, cast, mode, partial(enable_x64, wide), dtype)
     if "device" in axes:
         for kind, backend in jax.extend.backend.backends().items():
             for index, device in enumerate(backend.local_devices()):

@@ -24,7 +24,7 @@ from leapwatch._model.arguments import non_array_advice
 from leapwatch._model.model import is_rejection
 from leapwatch._report.report import Finding, Kind, Report
 from leapwatch._types import InitStrategy, Kwargs, ModelFn
-from leapwatch._wrapper.wrapper import untimed, unwrap
+from leapwatch._wrapper.wrapper import tracing, unwrap
 
 _WORST_FIRST = list(Kind)
 
@@ -59,10 +59,10 @@ def check(
     _validate(init_strategy, rng_key)
     arguments = unwrap(model), tuple(model_args), model_kwargs or {}
     rng = np.random.default_rng(0 if rng_key is None else np.asarray(jax.random.key_data(rng_key)))
-    with untimed(), _expecting_bad_numbers():
+    with tracing(), _expecting_bad_numbers():
         try:
             target = Target(*arguments)
-        except (ValueError, TypeError, AttributeError) as error:
+        except Exception as error:
             if isinstance(error, ValueError) and is_rejection(error):
                 return Report((data.rejected_constant(error, *arguments),), "code")
             if advice := non_array_advice(*arguments):
@@ -93,7 +93,7 @@ def check_at(
     positions: Values,
 ) -> tuple[Finding, ...]:
     """Look at these unconstrained positions only, stacked by site on one leading axis."""
-    with untimed(), _expecting_bad_numbers():
+    with tracing(), _expecting_bad_numbers():
         target = Target(model, tuple(model_args), model_kwargs or {})
         # A position that is itself NaN says only that something failed a step earlier.
         points = [target.at(x) for x in flat_positions(target, positions) if np.isfinite(x).all()]

@@ -11,8 +11,8 @@ from jax.extend.core import JaxprEqn
 
 from leapwatch._check.differences import Mismatch, mismatch
 from leapwatch._check.elements import element, figure
-from leapwatch._check.points import spaced
 from leapwatch._check.target import Point, Target
+from leapwatch._model.layout import spaced
 from leapwatch._model.program import compile_quickly, fed_by, feeding, operations
 from leapwatch._model.source import place_of
 from leapwatch._report.report import Finding, Kind

@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from leapwatch._check.elements import figure, first_index
+from leapwatch._compat.jax import evaluate
 from leapwatch._model.program import compile_quickly
 from leapwatch._model.source import Place, place_of
 from leapwatch._types import Array, ChainState, Index, Program, PyTree
@@ -189,19 +190,13 @@ class _Walk:
             known = dict(zip(given, values, strict=True))
             for equation in jaxpr.eqns:
                 inputs = [v.val if isinstance(v, Literal) else known[v] for v in equation.invars]
-                outputs = _apply(equation, inputs)
+                outputs = evaluate(equation, inputs)
                 known.update(zip(equation.outvars, outputs, strict=True))
             return [known[var] for var in made]
 
         results = self._compiled.setdefault(jaxpr, compile_quickly(run))(*consts, *args)
         known = dict(zip([*given, *made], [*consts, *args, *results], strict=True))
         return lambda var: var.val if isinstance(var, Literal) else known[var]
-
-
-def _apply(equation: JaxprEqn, inputs: Sequence[Array]) -> list[Array]:
-    primitive = equation.primitive
-    outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
-    return outputs if primitive.multiple_results else [outputs]
 
 
 def _bad_inputs(
@@ -215,7 +210,7 @@ def _bad_inputs(
     elif equation.primitive.name in _LINEAR and sum(f.sum() for f in flags.values()) > 1:
 
         def output(replaced: dict[int, ChainState]) -> jax.Array:
-            return _apply(equation, [replaced.get(k, x) for k, x in enumerate(inputs)])[slot[0]][
+            return evaluate(equation, [replaced.get(k, x) for k, x in enumerate(inputs)])[slot[0]][
                 slot[1]
             ]
 

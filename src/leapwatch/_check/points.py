@@ -58,11 +58,6 @@ def flat_positions(target: Target, positions: Values) -> np.ndarray:
     return np.concatenate(columns, axis=1)
 
 
-def spaced(items: Sequence[Any], count: int) -> list[Any]:
-    """At most `count` items at even intervals, the first and last among them."""
-    return [items[round(i)] for i in np.linspace(0, len(items) - 1, min(count, len(items)))]
-
-
 def _rows(target: Target, batch: Values) -> list[dict[str, np.ndarray]]:
     if not isinstance(batch, Mapping):
         raise TypeError(

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from leapwatch._check.elements import element, figure
 from leapwatch._check.target import Point, Target
+from leapwatch._compat.jax import enable_x64
 from leapwatch._report.report import Finding, Kind
 
 # With fewer floats than this to a standard deviation, leapfrog steps round to nothing.
@@ -132,7 +132,7 @@ def _is_rounding(target: Target, point: Point, width: _Width, noise: float) -> b
     """A model's own jumps, or a solver's error, would be there in float64 too."""
     if target.dtype == np.float64:
         return False
-    with jax.enable_x64(True):
+    with enable_x64(True):
         try:
             exact = Target(target.model, target.args, target.kwargs)
             return _noise(exact, exact.at(point.position), width) < noise / 10

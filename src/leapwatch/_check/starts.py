@@ -8,9 +8,10 @@ from numpyro.infer import init_to_feasible, init_to_mean, init_to_median, init_t
 
 from leapwatch._check import data
 from leapwatch._check.elements import element
-from leapwatch._check.points import draw_points, spaced
+from leapwatch._check.points import draw_points
 from leapwatch._check.target import Point, Target
 from leapwatch._check.values import Fault, explain_value, mildest
+from leapwatch._model.layout import spaced
 from leapwatch._report.report import Finding, Kind
 from leapwatch._types import Index, InitStrategy
 

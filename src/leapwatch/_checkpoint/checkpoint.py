@@ -1,18 +1,27 @@
 """Keeps a run on disk: decides whether a store is this run's, and when to save."""
 
+import tempfile
 import warnings
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 from filelock import FileLock, Timeout
 
-from leapwatch._checkpoint.identity import difference, environment, model_difference
+from leapwatch._backends.numpyro.start import Request
+from leapwatch._checkpoint.identity import (
+    difference,
+    environment,
+    model_difference,
+    program_difference,
+)
+from leapwatch._checkpoint.program import differs_at_draws
 from leapwatch._checkpoint.store import LOCK_NAME, StoredRun, list_runs
 from leapwatch._driver.recording import Recording
 from leapwatch._model.sites import dims_of
 from leapwatch._timing import clock
+from leapwatch._types import Message, Options
+from leapwatch._wrapper.wrapper import tracing
 
 _MIN_INTERVAL, _MAX_INTERVAL = 1.0, 30.0
 # Saves may take up this share of the time, and an interval may be this share of the run so far.
@@ -24,35 +33,63 @@ _TOLERANCE, _LOOSE_TOLERANCE = 1e-5, 1e-3
 class Checkpoint:
     """The checkpoint of one call of ``run`` or ``warmup``. Making one writes nothing."""
 
-    def __init__(self, path: Path, identity: dict[str, Any], sites: dict[str, Any]) -> None:
-        self._path, self._identity, self._sites = path, identity, sites
+    def __init__(
+        self, path: Path, request: Request, identity: Options, sites: dict[str, Message]
+    ) -> None:
+        self._path, self._request, self._identity, self._sites = path, request, identity, sites
         self._lock = FileLock(path / LOCK_NAME, blocking=False)
-        self._stored: StoredRun | None = None
-        self._writes = False
-        self._failing = False
+        self._writes = self._failing = self._read_only = False
         self._saved_at: tuple[object, ...] = ()
         self._due = 0.0
-        self._find_own_run()
+        self._stored = self._find_own_run()
+
+    def claim(self) -> None:
+        """Take the lock, or say why this path will not do. A finished run needs only reading."""
+        if self._lock.is_locked or self._read_only:
+            return
+        try:
+            self._path.mkdir(parents=True, exist_ok=True)
+            tempfile.NamedTemporaryFile(suffix=".partial", dir=self._path).close()
+            self._lock.acquire()
+        except Timeout:
+            raise RuntimeError(
+                f"Another run is writing to {self._path}. Stop it, or choose another path; "
+                "leapwatch.open_trace can read the store meanwhile. If no run is alive, the lock "
+                f"is stale or this file system has none: delete {self._path / LOCK_NAME}, or "
+                "else use a local disk."
+            ) from None
+        except (OSError, NotImplementedError) as error:
+            self._read_only = bool(self._stored and self._stored.finished)
+            if not self._read_only:
+                raise OSError(
+                    f"Cannot keep a checkpoint at {self._path}: {error}. Choose a folder that you "
+                    "may write to, on a file system that has locks, such as a local disk."
+                ) from error
 
     def attach(self, recording: Recording, writes: bool) -> None:
         """Fill the recording with what was saved before, if anything."""
-        self._writes = writes
         if writes:
-            self._path.mkdir(parents=True, exist_ok=True)
-            try:
-                self._lock.acquire()
-            except Timeout:
-                raise RuntimeError(
-                    f"Another run is writing to {self._path}. Stop it, or choose another path; "
-                    "leapwatch.open_trace can read the store meanwhile."
-                ) from None
+            self.claim()
         self._stored = self._find_own_run()
-        if self._stored is None:
-            return
-        self._stored.resume(recording)
+        if self._stored is not None:
+            self._resume(self._stored, recording)
+        self._writes = writes and not self._read_only
+
+    def _resume(self, stored: StoredRun, recording: Recording) -> None:
+        stored.resume(recording)
+        if not self._is_comparable(stored.header.note):
+            with tracing():
+                if cause := differs_at_draws(self._request, recording):
+                    raise self._refusal(f"another model, or other data inside it: {cause}")
         recording.stop_reason = None
         self._saved_at = _stage(recording)
-        then, now = self._stored.header.note["environment"], environment()
+        if recording.states_lost:
+            warnings.warn(
+                f"{self._path} has all its draws, but has lost the sampler's last state and mass "
+                "matrix. last_state is None, so the run cannot be extended.",
+                stacklevel=2,
+            )
+        then, now = stored.header.note["environment"], environment()
         if changes := [f"{k} {then[k]} → {now[k]}" for k in now if then.get(k, now[k]) != now[k]]:
             warnings.warn(
                 f"{self._path} was written in another environment ({', '.join(changes)}). The run "
@@ -108,12 +145,23 @@ class Checkpoint:
             cause = "a post_warmup_state, while this run starts afresh"
         else:
             cause = model_difference(note["identity"], mine, tolerance)
+        if not cause and self._is_comparable(note):
+            cause = program_difference(note["identity"], mine)
         if cause:
-            raise ValueError(
-                f"The checkpoint at {self._path} is from a run with {cause}. It was left "
-                "untouched: delete it or choose another path to start anew."
-            )
+            raise self._refusal(cause)
         return own
+
+    def _is_comparable(self, note: Options) -> bool:
+        """Whether the same model must have traced to the same program as it does now."""
+        then, now = note["identity"], self._identity
+        alike = note["environment"] == environment() and then.get("traced as") == now["traced as"]
+        return alike and all([*then["programs"].values(), *now["programs"].values()])
+
+    def _refusal(self, cause: str) -> ValueError:
+        return ValueError(
+            f"The checkpoint at {self._path} is from a run with {cause}. It was left "
+            "untouched: delete it or choose another path to start anew."
+        )
 
     def _observed(self) -> dict[str, np.ndarray]:
         values = {k: site["value"] for k, site in self._sites.items() if site.get("is_observed")}

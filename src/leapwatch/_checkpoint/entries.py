@@ -35,6 +35,7 @@ def write_entry(path: Path, entry: Entry) -> None:
         data=payload,
         chunks=(int(np.clip(payload.size, 1, _CHUNK_BYTES)),),
         compressors=None,
+        zarr_format=3,
         attributes={"index": index, "crc32": _checksum(index, payload)},
         config={"write_empty_chunks": True},
     )

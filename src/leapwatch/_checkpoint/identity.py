@@ -14,11 +14,18 @@ import numpyro
 from numpyro.distributions import biject_to
 from numpyro.infer.mcmc import MCMCKernel
 
+from leapwatch._backends.numpyro.kernels import Arguments
 from leapwatch._backends.numpyro.start import Request
+from leapwatch._checkpoint.program import DIGEST_FORMAT, digest
 from leapwatch._compat import numpyro as private
-from leapwatch._model.model import Model
+from leapwatch._model.model import Model, unconstrain
 from leapwatch._model.trees import host_leaves, is_key
-from leapwatch._types import Message, PyTree
+from leapwatch._types import Array, Message, Options, PyTree
+
+_TO_EXTEND = (
+    ". To extend it, run it with the old num_samples, which loads it; then set "
+    "mcmc.post_warmup_state = mcmc.last_state and call mcmc.run(mcmc.last_state.rng_key, ...)"
+)
 
 
 def environment() -> dict[str, str]:
@@ -47,6 +54,9 @@ def identify(request: Request, settings: dict[str, Any]) -> tuple[dict[str, Any]
         "key": _digest(request.key),
         "data": {name: _plain(arg) for name, arg in named.items()},
         "model": {name: _project(values) for name, values in probes.items()},
+        "programs": _programs(request, sites),
+        # The same data trace differently as NumPy's arrays and as JAX's.
+        "traced as": [DIGEST_FORMAT, *(type(x).__name__ for x in jax.tree.leaves(named))][:100],
         "settings": _plain(
             {
                 **settings,
@@ -108,28 +118,62 @@ def _probe(request: Request) -> tuple[dict[str, Any], dict[str, list[Any]]]:
         potential = private.potential_fn(kernel) or getattr(kernel, "potential_fn", None)
         if potential is None or request.init_params is None:
             return {}, {}
-        first = request.init_params
-        first = jax.tree.map(lambda x: x[0], first) if request.chains > 1 else first
+        first = _first_start(request)
         moved = jax.tree.map(lambda x: x + _pattern(np.shape(x)) / 10, first)
         return {}, {"potential_fn": [potential(first), potential(moved)]}
 
-    def fixed_value(site: Message) -> Any:
+    with numpyro.validation_enabled(False):
+        sites, probes = _evaluate(Model(model, request.arguments.args, request.arguments.kwargs), 0)
+    return sites, {f"site {name!r}": values for name, values in probes.items()}
+
+
+def _evaluate(model: Model, shift: float) -> tuple[dict[str, Message], dict[str, list[Array]]]:
+    """The sites, and each one's value and log-probability, at a fixed point plus ``shift``."""
+
+    def value(site: Message) -> Array | None:
         if site["type"] != "sample" or site["is_observed"]:
             return None
         support, shape = site["fn"].support, site["fn"].shape(site["kwargs"]["sample_shape"])
         if support.is_discrete:
             return support.feasible_like(jnp.zeros(shape, int))
         transform = biject_to(support)
-        return transform(_pattern(transform.inverse_shape(shape)))
+        return transform(_pattern(transform.inverse_shape(shape)) + shift)
 
-    with numpyro.validation_enabled(False):
-        sites = Model(model, request.arguments.args, request.arguments.kwargs).run(fixed_value)
-        probes = {name: jax.tree.leaves(site["value"]) for name, site in sites.items()}
-        for name, site in sites.items():
-            if site["type"] == "sample":
-                scale = 1.0 if site["scale"] is None else site["scale"]
-                probes[name].append(scale * site["fn"].log_prob(site["value"]))
-    return sites, {f"site {name!r}": values for name, values in probes.items()}
+    sites = model.run(value)
+    probes = {name: jax.tree.leaves(site["value"]) for name, site in sites.items()}
+    for name, site in sites.items():
+        if site["type"] == "sample":
+            scale = 1.0 if site["scale"] is None else site["scale"]
+            probes[name].append(scale * site["fn"].log_prob(site["value"]))
+    return sites, probes
+
+
+def _programs(request: Request, sites: dict[str, Message]) -> dict[str, str | None]:
+    """A digest of each function of the user's that decides the draws."""
+    kernel, postprocess = request.kernel, request.fields.postprocess
+    arguments = Arguments(request.arguments.args, request.arguments.kwargs, traced=False)
+    found = {}
+    if model := getattr(kernel, "model", None):
+
+        def terms(shift: float, data: PyTree) -> PyTree:
+            return _evaluate(Model(model, *arguments.given(data)), shift)[1]
+
+        found["model"] = digest(terms, 0.0, arguments.data)
+        values = {k: v["value"] for k, v in sites.items() if not v.get("is_observed", True)}
+        position: PyTree = values | unconstrain(sites)
+        if gibbs := private.gibbs_function(kernel, values):
+            found["gibbs_fn"] = digest(gibbs, jax.random.key(0), values)
+    else:
+        position = _first_start(request)
+        found["potential_fn"] = digest(private.potential_fn(kernel), position)
+    if postprocess:
+        found["postprocess_fn"] = digest(postprocess, position)
+    return found
+
+
+def _first_start(request: Request) -> PyTree:
+    first = request.init_params
+    return jax.tree.map(lambda x: x[0], first) if request.chains > 1 else first
 
 
 def _pattern(shape: tuple[int, ...]) -> jax.Array:
@@ -154,7 +198,8 @@ def difference(stored: dict[str, Any], new: dict[str, Any], tolerance: float) ->
     """What makes the new run another run than the stored one, if anything."""
     for name, old in stored["settings"].items():
         if (now := new["settings"].get(name, old)) != old:
-            return f"other settings: {name} was {_shown(old)} and is now {_shown(now)}"
+            cause = f"other settings: {name} was {_shown(old)} and is now {_shown(now)}"
+            return cause + _TO_EXTEND * (name == "num_samples")
     if stored["key"] != new["key"]:
         return "another PRNG key"
     return model_difference(stored, new, tolerance)
@@ -169,6 +214,13 @@ def model_difference(stored: dict[str, Any], new: dict[str, Any], tolerance: flo
         same = old.shape == now.shape and np.array_equal(old[:, 0], now[:, 0])
         if not (same and np.all(np.abs(old - now)[:, 1:] <= tolerance * old[:, 2:])):
             return f"another model, or other data inside it: {name} differs"
+    return None
+
+
+def program_difference(stored: Options, new: Options) -> str | None:
+    for name, old in stored["programs"].items():
+        if old and new["programs"].get(name) not in (None, old):
+            return f"another {name}, or other data inside it: its traced program differs"
     return None
 
 

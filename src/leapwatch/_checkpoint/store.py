@@ -22,20 +22,29 @@ from leapwatch._checkpoint.entries import (
 )
 from leapwatch._driver.recording import Recording, Schedule, Tally
 from leapwatch._model.trees import host_leaves, rebuild
-from leapwatch._timing.timing import timing_from_json, timing_to_json
-from leapwatch._types import Groups
+from leapwatch._timing.storage import phases_to_json, timing_from_json, timing_to_json
+from leapwatch._types import Groups, Options
 
 CHECKPOINT_FORMAT = 1
 LOCK_NAME = ".lock"
+_LOADED = ("tables", "tallies", "running_seconds", "postprocess_seconds")
 
 
 def list_runs(path: Path) -> list["StoredRun"]:
     """The runs in a checkpoint. There are none if nothing has been written at ``path``."""
-    # A crash while the store was being made can leave a lock and a temporary file.
+    # A crash while the store was being made can leave a lock and a temporary file, and a file
+    # manager its own.
     if not path.exists() or (path.is_dir() and all(map(_is_scrap, path.iterdir()))):
         return []
-    is_group = (path / "zarr.json").is_file()
-    found = zarr.open_group(path, mode="r").attrs.get("leapwatch_checkpoint") if is_group else None
+    try:
+        is_group = (path / "zarr.json").is_file()
+        attrs = zarr.open_group(path, mode="r", zarr_format=3).attrs if is_group else {}
+        found = attrs.get("leapwatch_checkpoint")
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise ValueError(
+            f"{path / 'zarr.json'} is damaged. If this is a checkpoint, copy that file from any "
+            "other checkpoint, as it is the same in all. Otherwise choose another path."
+        ) from error
     if not isinstance(found, int):
         raise ValueError(
             f"{path} exists and is not a leapwatch checkpoint. Give a checkpoint a path of its "
@@ -58,7 +67,7 @@ def list_runs(path: Path) -> list["StoredRun"]:
 
 
 def _is_scrap(entry: Path) -> bool:
-    return entry.name == LOCK_NAME or entry.suffix == ".partial"
+    return entry.name in (LOCK_NAME, ".DS_Store", "Thumbs.db") or entry.suffix == ".partial"
 
 
 class StoredRun:
@@ -73,10 +82,11 @@ class StoredRun:
     def create(
         cls, path: Path, recording: Recording, note: dict[str, Any], observed: Mapping[str, Any]
     ) -> "StoredRun":
-        folder = path / f"run_{len(list_runs(path))}"
+        folder = path / f"run_{max(numbered(path, 'run'), default=-1) + 1}"
         if not (path / "zarr.json").exists():
-            zarr.create_group(path, attributes={"leapwatch_checkpoint": CHECKPOINT_FORMAT})
-        zarr.create_group(folder, overwrite=True)
+            version = {"leapwatch_checkpoint": CHECKPOINT_FORMAT}
+            zarr.create_group(path, zarr_format=3, attributes=version)
+        zarr.create_group(folder, zarr_format=3)
         schedule = dataclasses.asdict(recording.schedule)
         arrays: dict[Key, np.ndarray] = {("observed", k): v for k, v in observed.items()}
         for phase, table in recording.tables.items():
@@ -89,6 +99,15 @@ class StoredRun:
     @property
     def observed(self) -> dict[str, np.ndarray]:
         return {str(key[1]): x for key, x in self.header.arrays.items() if key[0] == "observed"}
+
+    @property
+    def finished(self) -> bool:
+        last = max(numbered(self.folder, "rows"), default=0)
+        entry, total = (
+            read_entry(self._path("rows", last)),
+            Schedule(**self.header.note["schedule"]).total,
+        )
+        return bool(entry and all(tally["iteration"] == total for tally in entry.note["tallies"]))
 
     def save(self, recording: Recording) -> None:
         """Append what is new. If this fails, the store is as it was and the next save covers it."""
@@ -105,7 +124,9 @@ class StoredRun:
         }
         for chain, groups in enumerate(recording.adaptation):
             state |= _flatten(("adaptation", chain), groups)
-        # The rows go last: a save counts once they are whole.
+        # The rows go last: a save counts once they are whole. Any that an interrupted save left
+        # must go first, or they would count with the new state.
+        remove_entry(self._path("rows", number))
         write_entry(self._path("state", number), Entry({}, state))
         write_entry(self._path("rows", number), Entry(_progress_note(recording), rows))
         remove_entry(self._path("state", number - 2))
@@ -117,8 +138,11 @@ class StoredRun:
         recording = Recording(Schedule(**note["schedule"]), note["sampler"])
         for phase, table in recording.tables.items():
             table.append(0, _nest(("layout", phase), self.header.arrays))
-        listed = len(numbered(self.folder, "rows"))
+        listed = max(numbered(self.folder, "rows"), default=0)
         self._load_rows(recording, listed)
+        for chain, tally in enumerate(recording.tallies):
+            if not (tally.timing.warmup or tally.timing.sampling):
+                recording.total_up(chain, recording.meter(chain))
         # A running writer removes old states as we read, so any whole one will do.
         _, state = next(self._states(), (0, None))
         if state:
@@ -128,15 +152,20 @@ class StoredRun:
 
     def resume(self, recording: Recording) -> None:
         """Put the last whole save into a new recording, whose states show the structure."""
-        listed = numbered(self.folder, "rows")
-        usable = (
-            (number, state)
-            for number, state in self._states()
-            if read_entry(self._path("rows", number))
-        )
-        number, state = next(usable, (0, None))
-        self._load_rows(recording, number)
-        if self._saves < number or (state is None and len(listed) > 1):
+        listed = max(numbered(self.folder, "rows"), default=0)
+        # A first pass, as only it can tell how many saves are whole.
+        whole = Recording(recording.schedule, recording.sampler)
+        self._load_rows(whole, listed)
+        saves = self._saves
+        number, state = next(((n, s) for n, s in self._states() if n <= saves), (0, None))
+        if state is None and saves and whole.finished and recording.schedule.samples:
+            number, recording.states_lost = saves, True
+        if number == saves:
+            vars(recording).update({name: getattr(whole, name) for name in _LOADED})
+        else:
+            del whole
+            self._load_rows(recording, number)
+        if saves < listed - 1 or (number == 0 and listed > 1):
             raise ValueError(
                 f"{self.folder} is damaged before its last save, so the run cannot go on from it. "
                 "leapwatch.open_trace still gives the draws up to the damage."
@@ -161,6 +190,8 @@ class StoredRun:
             pieces: dict[Any, Groups] = {}
             for (phase, chain, group, name), array in entry.arrays.items():
                 pieces.setdefault((phase, chain), {}).setdefault(str(group), {})[str(name)] = array
+            if not _adds_up(recording, pieces, entry.note):
+                break
             for (phase, chain), rows in pieces.items():
                 recording.tables[phase].append(chain, rows)
             _apply_progress_note(recording, entry.note)
@@ -170,6 +201,17 @@ class StoredRun:
             for phase, table in recording.tables.items()
             for chain, length in enumerate(table.lengths)
         }
+
+
+def _adds_up(recording: Recording, pieces: Mapping[Any, Groups], note: Options) -> bool:
+    """Whether a save holds all the rows that its iterations made."""
+    return all(
+        recording.tables[phase].lengths[chain]
+        + len(pieces.get((phase, chain), {}).get("stats", {}).get("perf_counter_diff", ()))
+        == rows
+        for chain, tally in enumerate(note["tallies"])
+        for phase, rows in recording.schedule.rows_after(tally["iteration"]).items()
+    )
 
 
 def _flatten(prefix: Key, groups: Groups) -> dict[Key, np.ndarray]:
@@ -187,6 +229,7 @@ def _nest(prefix: Key, arrays: Mapping[Key, np.ndarray]) -> Groups:
 def _progress_note(recording: Recording) -> dict[str, Any]:
     return {
         "tallies": [{**vars(t), "timing": timing_to_json(t.timing)} for t in recording.tallies],
+        "phase_timings": [phases_to_json(t.timing) for t in recording.tallies],
         "running_seconds": recording.running_seconds,
         "postprocess_seconds": recording.postprocess_seconds,
         "stop_reason": recording.stop_reason,
@@ -194,8 +237,10 @@ def _progress_note(recording: Recording) -> dict[str, Any]:
 
 
 def _apply_progress_note(recording: Recording, note: dict[str, Any]) -> None:
+    phases = note.get("phase_timings", ["{}"] * len(note["tallies"]))
     recording.tallies = [
-        Tally(**{**tally, "timing": timing_from_json(tally["timing"])}) for tally in note["tallies"]
+        Tally(**{**tally, "timing": timing_from_json(tally["timing"], own)})
+        for tally, own in zip(note["tallies"], phases, strict=True)
     ]
     recording.running_seconds = note["running_seconds"]
     recording.postprocess_seconds = note["postprocess_seconds"]

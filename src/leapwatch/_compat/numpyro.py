@@ -1,23 +1,22 @@
-"""Every use of NumPyro's private names. pyproject.toml pins the release that they match."""
+"""Every use of NumPyro's private names. pyproject.toml allows only the releases that have them."""
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.infer
-from numpyro.infer import HMC, NUTS, SA
+from numpyro.infer import HMC, NUTS, SA, HMCGibbs
 from numpyro.infer.hmc import momentum_generator
 from numpyro.infer.hmc_util import euclidean_kinetic_energy
 from numpyro.infer.mcmc import MCMCKernel
-from numpyro.infer.util import _unconstrain_params
+from numpyro.infer.util import _unconstrain_reparam
 from numpyro.primitives import _PYRO_STACK
-from numpyro.util import _is_under_jax_transform
 
-from leapwatch._types import Args, ChainState, Kwargs, ModelFn
+from leapwatch._types import Args, ChainState, Density, Kwargs, ModelFn, Program
 
 # What a kernel works out in `init`, as opposed to what the user set.
 _DERIVED = {
@@ -27,14 +26,16 @@ _DERIVED = {
 }  # fmt: skip
 
 
-def under_transform() -> bool:
-    """Whether an outer ``jit``, ``vmap`` or ``pmap`` is tracing us."""
-    return bool(_is_under_jax_transform())
-
-
 def computing_potential() -> bool:
     """Whether the model is being run to find a sampler's potential energy."""
-    return any(isinstance(handler, _unconstrain_params) for handler in _PYRO_STACK)
+    chosen = (getattr(handler, "substitute_fn", None) for handler in _PYRO_STACK)
+    return any(getattr(fn, "func", None) is _unconstrain_reparam for fn in chosen)
+
+
+def potential_of(kernel: MCMCKernel, args: Args, kwargs: Kwargs) -> Density:
+    """The potential energy that an initialised kernel moves by."""
+    make = getattr(kernel, "_potential_fn_gen", None)
+    return make(*args, **kwargs) if make else kernel._potential_fn
 
 
 def is_initialised(kernel: MCMCKernel) -> bool:
@@ -76,6 +77,18 @@ def is_plain_hmc(kernel: MCMCKernel) -> bool:
 def potential_fn(kernel: MCMCKernel) -> Any:
     """The potential that a kernel without a model was given."""
     return getattr(kernel, "_potential_fn", None)
+
+
+def gibbs_function(kernel: MCMCKernel, sites: Collection[str]) -> Program | None:
+    """The user's own update in an ``HMCGibbs``, as a function of a key and all sites' values."""
+    update, own = getattr(kernel, "_gibbs_fn", None), getattr(kernel, "_gibbs_sites", None)
+    if type(kernel) is not HMCGibbs or not update or not own:
+        return None
+    return lambda key, values: update(
+        rng_key=key,
+        gibbs_sites={site: values[site] for site in own},
+        hmc_sites={site: values[site] for site in sites if site not in own},
+    )
 
 
 def kernel_settings(kernel: MCMCKernel) -> dict[str, Any]:

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import jax
 import numpy as np
 
+from leapwatch._compat.jax import enable_x64
 from leapwatch._report.report import Report
-from leapwatch._wrapper.wrapper import untimed
+from leapwatch._wrapper.wrapper import tracing
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,7 +42,7 @@ def diagnose(source: object) -> Report:
             return write_report(run, examine(run, evidence), evidence, None)
         run = dataclasses.replace(run, flat_order=model.flat_order)
         # The run may have been made inside jax.enable_x64, and this call outside it.
-        with untimed(), jax.enable_x64(model.is_double):
+        with tracing(), enable_x64(model.is_double):
             evidence = model.evidence(run)
             return write_report(run, examine(run, evidence), evidence, model.cost)
 

@@ -10,7 +10,8 @@ import xarray as xr
 
 from leapwatch._geometry.run import Run
 from leapwatch._model.layout import Layout
-from leapwatch._trace.attributes import read_timing, site_name
+from leapwatch._trace.attributes import read_timing
+from leapwatch._trace.names import Names
 
 # What ArviZ's own converters call the statistics.
 _ALIASES = {"reached_max_tree_depth": "reached_max_treedepth", "num_steps": "n_steps"}
@@ -25,9 +26,11 @@ def read_run(groups: Mapping[str, xr.Dataset]) -> Run:
     posterior = groups["posterior"]
     attrs = {**posterior.attrs, **getattr(groups.get("sample_stats"), "attrs", {})}
 
+    names = Names.read(attrs)
+
     def arrays(group: str, *lead: str) -> dict[str, np.ndarray]:
         found = _arrays(groups.get(group), posterior, lead)
-        return {site_name(attrs, name): array for name, array in found.items()}
+        return {names.site(name): array for name, array in found.items()}
 
     draws, positions, gradients, stats = (
         arrays(group, "chain", "draw")
@@ -127,7 +130,9 @@ def _dense_blocks(
     if group is None:
         return {}
     return {
-        tuple(site_name(attrs, site) for site in json.loads(group[name].attrs["sites"])): block
+        tuple(
+            Names.read(attrs).site(site) for site in json.loads(group[name].attrs["sites"])
+        ): block
         for name, block in _arrays(group, posterior, ("chain",)).items()
     }
 

@@ -9,12 +9,12 @@ from numpyro.infer import HMC, BarkerMH
 
 from leapwatch._benchmark.passes import gradient_cost
 from leapwatch._check.api import check_at
-from leapwatch._check.points import spaced
 from leapwatch._compat import numpyro as private
 from leapwatch._driver.observations import all_finite
 from leapwatch._geometry.divergences import Failure
 from leapwatch._geometry.findings import ModelEvidence
 from leapwatch._geometry.run import Run
+from leapwatch._model.layout import spaced
 from leapwatch._model.model import Model
 from leapwatch._model.trees import named_leaves
 from leapwatch._replay.trajectory import Trajectory
@@ -46,7 +46,8 @@ class SampledDensity:
     @classmethod
     def of(cls, source: object) -> "SampledDensity | None":
         """``None`` unless the sampler moves every site by the gradient of one density."""
-        return cls(source) if isinstance(getattr(source, "sampler", None), HMC | BarkerMH) else None
+        by_gradient = isinstance(getattr(source, "sampler", None), HMC | BarkerMH)
+        return cls(source) if by_gradient and getattr(source, "last_state", None) else None
 
     def evidence(self, run: Run) -> ModelEvidence:
         failures, notes = self._replayed(run)

@@ -8,11 +8,11 @@ from leapwatch._diagnose.columns import read_run
 from leapwatch._geometry.bias import identities
 from leapwatch._geometry.condition import best_diagonal, inflation
 from leapwatch._geometry.findings import FEWEST_DRAWS
-from leapwatch._trace.attributes import variable_name
-from leapwatch._trace.selection import Names, elements, select_variables
+from leapwatch._trace.names import Names
+from leapwatch._trace.selection import VarNames, elements, select_variables
 
 
-def gradient_table(groups: Datasets, var_names: Names) -> pd.DataFrame:
+def gradient_table(groups: Datasets, var_names: VarNames) -> pd.DataFrame:
     if not {"gradients", "unconstrained_posterior"} <= groups.keys():
         raise ValueError(
             "This run has no gradients. Sample with leapwatch.MCMC(..., gradients=True) and a "
@@ -40,5 +40,6 @@ def gradient_table(groups: Datasets, var_names: Names) -> pd.DataFrame:
         "inv_mass": adapted,
         "best_inv_mass": best_diagonal(run),
     }
-    each = (elements(gradients[variable_name(site)], site) for site in run.gradient_sites)
+    names = Names.read(groups["posterior"].attrs)
+    each = (elements(gradients[names.variable(site)], site) for site in run.gradient_sites)
     return pd.DataFrame(columns, index=[one.title for site in each for one in site])

@@ -12,7 +12,7 @@ from leapwatch._report.phrases import counted, percent, quoted, rhat_text, round
 from leapwatch._report.report import Kind, Report
 from leapwatch._report.text import duration
 from leapwatch._timing.running import Estimate
-from leapwatch._timing.timing import time_spent
+from leapwatch._timing.timing import drift_sentence, time_spent
 
 Bottleneck = Literal["code", "geometry", "compile"] | None
 
@@ -105,13 +105,13 @@ def _time_line(run: Run) -> str | None:
     line = f"{time_spent(timing)}."
     if (timing.lockstep_waste or 0) >= 0.1:
         line += f" Vectorized chains threw away {percent(timing.lockstep_waste or 0)} of gradients."
-    return line
+    return " ".join(filter(None, [line, drift_sentence(timing)]))
 
 
 def _product_line(run: Run, ess: float | None) -> str | None:
     if ess is None:
         return None
-    timing = run.timing
+    timing = run.timing.sampling or run.timing
     if run.gradient_count:
         unit, count, each = "gradient", run.gradient_count, timing.gradient
     elif "n_evaluations" in run.stats:

@@ -2,6 +2,7 @@
 
 import textwrap
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from leapwatch._display import lines
@@ -9,8 +10,9 @@ from leapwatch._display.health import ChainHealth, stall_warning
 from leapwatch._display.screens import Screen
 from leapwatch._report.text import duration
 from leapwatch._timing import clock
+from leapwatch._timing.meter import pool_timings
 from leapwatch._timing.progress import Progress
-from leapwatch._timing.timing import Timing, pool_timings
+from leapwatch._timing.timing import Timing
 
 _REDRAW_SECONDS = 0.1
 _MAX_LINES = 8
@@ -26,6 +28,7 @@ class _Chain:
     iteration: int = 0
     divergences: int | None = None
     timing: Timing = field(default_factory=Timing)
+    total: Timing | None = None
     health: ChainHealth = field(default_factory=ChainHealth)
     first_seen: float = 0.0
     last_seen: float = 0.0
@@ -102,7 +105,12 @@ class Bar:
             width = self._screen.width()
             self._screen.say(textwrap.fill(sentence, width) if width else sentence)
 
-    def finish(self, timing: Timing, stop_reason: str | None) -> None:
+    def finish(
+        self, timing: Timing, stop_reason: str | None, chains: Sequence[Timing] = ()
+    ) -> None:
+        """Leave each line with its phase's totals from ``chains``, and say where the time went."""
+        for chain, total in zip(self._chains, chains, strict=False):
+            chain.total = total.warmup if chain.phase == "warmup" else total.sampling
         self._end_stages()
         self._draw(final=True)
         self._screen.close()
@@ -175,7 +183,7 @@ class Bar:
             total=self._total,
             elapsed=self._elapsed(chain),
             remaining=chain.remaining(self._total),
-            timing=chain.timing,
+            timing=chain.total or chain.timing,
             notes=_notes([chain], chain.timing) if chain.iteration else (),
             alarm=chain.health.alarm,
         )
@@ -196,7 +204,7 @@ class Bar:
             total=self._total * len(chains),
             elapsed=clock.now() - first.first_seen + first.own_seconds_before if first else 0.0,
             remaining=max(known) + queued if known else None,
-            timing=timing,
+            timing=pool_timings([c.total or c.timing for c in chains], 0.0, 0.0),
             notes=_notes(chains, timing),
             alarm=f"{alarms} STUCK" if alarms else "",
         )

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from tqdm import tqdm
 
-from leapwatch._report.text import duration, number, printable
+from leapwatch._report.text import printable
 from leapwatch._timing.running import Estimate
-from leapwatch._timing.timing import Timing, time_spent
+from leapwatch._timing.timing import Timing, drift_sentence, rate, time_spent
 
 _MAX_GAUGE = 20
 _MIN_GAUGE = 3
@@ -59,18 +59,6 @@ def aligned(rows: list[Row], width: int | None) -> list[str]:
     return [row.fit(width, shared) for row in rows]
 
 
-def rate(timing: Timing) -> str:
-    """For example ``51 µs/grad × 31 = 1.6 ms/it``, or as much of that as was measured."""
-    each = timing.gradient or timing.value
-    first = f"{each}/{'grad' if timing.gradient else 'eval'}" if each else ""
-    if timing.iteration is None:
-        return first
-    if each is None:
-        return f"{timing.iteration}/it"
-    count = timing.iteration.seconds / each.seconds if each.seconds else 0.0
-    return f"{first} × {number(count).removesuffix('.0')} = {duration(timing.iteration.seconds)}/it"
-
-
 def headline(timing: Timing) -> tuple[str, Estimate] | None:
     """The finest thing that was timed, and its cost."""
     found = {
@@ -90,6 +78,13 @@ def settled_sentence(timing: Timing) -> str | None:
 
 def closing_sentence(timing: Timing, stop_reason: str | None) -> str:
     found = headline(timing)
-    cost = f"{found[0]} took {found[1]}; the" if found else "The"
-    stopped = f"Stopped early ({printable(stop_reason)}). " if stop_reason else ""
-    return f"{stopped}{cost} run took {time_spent(timing)}."
+    cost = f"{found[0]} took {found[1]}" if found else ""
+    phases = [headline(part) for part in (timing.warmup, timing.sampling) if part]
+    if len(costs := [each[1] for each in phases if each]) == 2:
+        cost += f" ({costs[0]} in warmup, {costs[1]} in sampling)"
+    sentences = [
+        stop_reason and f"Stopped early ({printable(stop_reason)}).",
+        f"{f'{cost}; the' if cost else 'The'} run took {time_spent(timing)}.",
+        drift_sentence(timing),
+    ]
+    return " ".join(filter(None, sentences))

@@ -1,16 +1,22 @@
 """The three places where progress is shown: a terminal, a notebook, a log."""
 
-import os
+import contextlib
+import io
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any, Protocol, TextIO
 
 from tqdm import tqdm
 
+from leapwatch._display.stream import Stream, is_silenced
+from leapwatch._report.text import encodable
 from leapwatch._timing import clock
 
 LOG_SECONDS = 30.0
 _NOTEBOOK_WIDTH = 100
+# tqdm also flushes standard output and redraws other people's bars, and IPython has its sockets.
+_never_raises = contextlib.suppress(Exception)
 
 
 class Screen(Protocol):
@@ -28,46 +34,61 @@ class Screen(Protocol):
 
 
 def open_screen() -> Screen:
-    if in_notebook():
+    if is_silenced():
+        return Log(io.StringIO())
+    if _updates_in_place():
         return Notebook()
-    return Terminal(sys.stderr) if sys.stderr.isatty() else Log(sys.stderr)
+    return Terminal(sys.stderr) if Stream().isatty() else Log(sys.stderr)
 
 
-def in_notebook() -> bool:
+def _updates_in_place() -> bool:
+    """Whether we are in a notebook. Spyder and the consoles have a kernel too, but only append."""
     ipython = sys.modules.get("IPython")
-    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+    if ipython is None or not hasattr(ipython.get_ipython(), "kernel"):
+        return False
+    with contextlib.suppress(Exception):
+        import psutil  # It comes with ipykernel.
+
+        if re.search(r"qtconsole|jupyter.console", " ".join(psutil.Process().parent().cmdline())):
+            return False
+    return "spyder_kernels" not in sys.modules
 
 
 class Terminal:
     """One tqdm bar a line, so that ``tqdm.write`` and the user's own bars keep their places."""
 
     def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+        self._stream: Any = Stream(stream)
         self._bars: list[Any] = []
 
     def width(self) -> int:
-        # A character in the last column would wrap the line. A new pty has no size.
-        return (os.get_terminal_size(self._stream.fileno()).columns or 80) - 1
+        # A character in the last column would wrap the line.
+        return self._stream.columns() - 1
 
     def owns(self, bar: object) -> bool:
         return any(bar is ours for ours in self._bars)
 
     def draw(self, lines: Sequence[str], phase: str) -> None:
-        while len(self._bars) < len(lines):
-            bar = tqdm(file=self._stream, bar_format="{desc}", leave=False, ncols=1000, nrows=1000)
-            self._bars.append(bar)
-        for bar, line in zip(self._bars, lines, strict=False):
-            bar.set_description_str(line)
+        with _never_raises:
+            while len(self._bars) < len(lines):
+                bar = tqdm(
+                    file=self._stream, bar_format="{desc}", leave=False, ncols=1000, nrows=1000
+                )
+                self._bars.append(bar)
+            for bar, line in zip(self._bars, lines, strict=False):
+                bar.set_description_str(encodable(line, sys.stderr)[: self.width()])
 
     def say(self, sentence: str) -> None:
-        tqdm.write(sentence, file=self._stream)
+        with _never_raises:
+            tqdm.write(sentence, file=self._stream)
 
     def close(self) -> None:
-        lines = [bar.desc for bar in self._bars if bar.desc]
-        while self._bars:
-            self._bars.pop().close()
-        if lines:
-            self.say("\n".join(lines))
+        with _never_raises:
+            lines = [bar.desc for bar in self._bars if bar.desc]
+            while self._bars:
+                self._bars.pop().close()
+            if lines:
+                self.say("\n".join(lines))
 
 
 class Notebook:
@@ -80,16 +101,17 @@ class Notebook:
         return _NOTEBOOK_WIDTH
 
     def draw(self, lines: Sequence[str], phase: str) -> None:
-        from IPython.display import display
+        with _never_raises:
+            from IPython.display import display
 
-        bundle = {"text/plain": "\n".join(lines)}
-        if self._output is None:
-            self._output = display(bundle, raw=True, display_id=True)
-        else:
-            self._output.update(bundle, raw=True)
+            bundle = {"text/plain": "\n".join(lines)}
+            if self._output is None:
+                self._output = display(bundle, raw=True, display_id=True)
+            else:
+                self._output.update(bundle, raw=True)
 
     def say(self, sentence: str) -> None:
-        print(sentence, flush=True)
+        Stream(sys.stdout).write(f"{sentence}\n")
 
     def close(self) -> None:
         self._output = None
@@ -99,7 +121,7 @@ class Log:
     """A plain line at each change of phase, and otherwise at most every `LOG_SECONDS`."""
 
     def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+        self._stream: Any = Stream(stream)
         self._phase = self._line = ""
         self._written = 0.0
 
@@ -113,7 +135,7 @@ class Log:
             self.say(lines[0])
 
     def say(self, sentence: str) -> None:
-        print(sentence, file=self._stream, flush=True)
+        self._stream.write(f"{sentence}\n")
 
     def close(self) -> None:
         pass

@@ -1,12 +1,14 @@
 """Progress through a few stages of work whose lengths are not known beforehand."""
 
-import sys
-from typing import Self
+import contextlib
+from typing import Any, Self
 
 from tqdm import tqdm
 
+from leapwatch._display.stream import Stream, is_silenced
 from leapwatch._report.text import duration, printable
 from leapwatch._timing import clock
+from leapwatch._types import Options
 
 # A log gets a line only when the work has been silent for this long.
 _LOG_SECONDS = 5.0
@@ -17,15 +19,22 @@ class TaskBar:
     """On a terminal, one line that is cleared at the end. Elsewhere, an occasional plain line."""
 
     def __init__(self, title: str, stages: int, enabled: bool = True) -> None:
-        self._title, self._stages, self._enabled = title, stages, enabled
+        self._title, self._stages, self._enabled = title, stages, enabled and not is_silenced()
+        self._stream: Any = Stream()
         self._number, self._stage = 0, ""
         self._start = self._last_line = clock.now()
         self._bar: tqdm | None = None
 
     def __enter__(self) -> Self:
-        if self._enabled and sys.stderr.isatty():
+        if self._enabled and self._stream.isatty():
             layout = self._title + " |{bar:12}| {elapsed} {desc}"
-            self._bar = tqdm(total=self._stages, bar_format=layout, leave=False, dynamic_ncols=True)
+            look: Options = {
+                "bar_format": layout,
+                "ncols": self._stream.columns() - 1,
+                "ascii": False,
+            }
+            with contextlib.suppress(Exception):
+                self._bar = tqdm(total=self._stages, file=self._stream, leave=False, **look)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -49,4 +58,4 @@ class TaskBar:
         elif self._enabled and clock.now() - self._last_line >= _LOG_SECONDS:
             self._last_line = clock.now()
             elapsed = duration(self._last_line - self._start)
-            print(f"{self._title} [{elapsed}] {text}", file=sys.stderr, flush=True)
+            self._stream.write(f"{self._title} [{elapsed}] {text}\n")

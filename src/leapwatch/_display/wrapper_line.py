@@ -1,7 +1,6 @@
 """The live line of a wrapped function, in a loop whose start and end we cannot see."""
 
 import atexit
-import contextlib
 import sys
 import threading
 from typing import Any
@@ -13,7 +12,7 @@ from leapwatch._display.screens import Screen, Terminal, open_screen
 from leapwatch._pickles import stored
 from leapwatch._report.text import printable
 from leapwatch._timing import clock
-from leapwatch._timing.timing import Timing
+from leapwatch._timing.timing import Timing, rate
 
 _REDRAW_SECONDS = 0.1
 # Nothing tells us that the loop is over, so a silence this long ends the line.
@@ -51,7 +50,7 @@ class WrapperLine:
             self._drawn = clock.now()
             cost = found[1]
             hint = _HINT if cost.is_upper_bound else ""
-            self._draw(f"{printable(self._name)}: {lines.rate(timing)}, {cost.count} timed{hint}")
+            self._draw(f"{printable(self._name)}: {rate(timing)}, {cost.count} timed{hint}")
             if isinstance(self._screen, Terminal):
                 self._close_after(_IDLE_SECONDS + 2 * cost.seconds)
 
@@ -60,10 +59,8 @@ class WrapperLine:
             if self._timer:
                 self._timer.cancel()
             atexit.unregister(self.close)
-            # The line outlives the run, and so may outlive a stream that stderr was redirected to.
-            with contextlib.suppress(ValueError):
-                if self._screen:
-                    self._screen.close()
+            if self._screen:
+                self._screen.close()
             self._screen = self._timer = None
             self._was_closed = True
 

@@ -1,18 +1,23 @@
 """The chains that share one state: sizes their chunks, and turns each into `Progress`."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
 import jax
 import numpy as np
 
+from leapwatch._check.elements import figures
 from leapwatch._driver.history import History
 from leapwatch._driver.launch import Job
 from leapwatch._driver.loop import UNLIMITED, Chunk, Plan
-from leapwatch._driver.recording import Recording, Tally
+from leapwatch._driver.recording import COUNT_NAMES, Recording, Tally
+from leapwatch._report.phrases import which_chains
+from leapwatch._report.text import printable
 from leapwatch._timing.progress import Progress
-from leapwatch._timing.timing import Meter, Phase
+from leapwatch._timing.timing import Phase
 from leapwatch._types import Groups
+from leapwatch._wrapper.wrapper import tracing
 
 # Long enough to make the host's share negligible, short enough for a live bar and a quick stop.
 CHUNK_SECONDS = 0.1
@@ -21,7 +26,7 @@ _SECONDS_PER_CHAIN = 0.004
 _MAX_CHUNK_SECONDS = 0.5
 # Early evaluations can be unusually cheap, as when a solver gives up, so budgets grow by steps.
 _GROWTH = 8
-_COUNT_NAMES = {"gradient": "n_gradients", "value": "n_evaluations"}
+_SITES_SHOWN = 8
 
 
 class ChainGroup:
@@ -36,12 +41,10 @@ class ChainGroup:
         self._target = min(CHUNK_SECONDS + _SECONDS_PER_CHAIN * (size or 0), _MAX_CHUNK_SECONDS)
         self.budget = 1
         self._useful = self._computed = 0
-        self._meters = [Meter(job.sampler.unit) for _ in self.chains]
-        for meter, tally in zip(self._meters, self._tallies, strict=True):
-            earlier = tally.timing
-            meter.seconds = {"warmup": earlier.warmup_seconds, "sampling": earlier.sampling_seconds}
+        self._meters = [recording.meter(chain) for chain in self.chains]
+        for tally in self._tallies:
             tally.timing = dataclasses.replace(
-                earlier,
+                tally.timing,
                 compilations=job.timing.compilations,
                 init_seconds=job.timing.init_seconds,
                 compile_seconds=job.timing.compile_seconds,
@@ -50,7 +53,9 @@ class ChainGroup:
         # Where the next chunk starts. The recording is one chunk behind until `absorb`.
         self._state = recording.states[index] = self._loop.admit(recording.states[index])
         self.iteration = self._tallies[0].iteration
-        self.history.pin(self.iteration, self._state)
+        self._first_iteration = self.iteration
+        if not recording.states_lost:
+            self.history.pin(self.iteration, self._state)
         self._warm_up()
 
     @property
@@ -78,14 +83,16 @@ class ChainGroup:
         state, buffers = self._state, self._loop.take_buffers()
         return lambda: self._loop.advance(state, self._data, buffers, plan)
 
-    def move_past(self, chunk: Chunk) -> None:
+    def move_past(self, chunk: Chunk, timed: bool) -> None:
         """Take a finished chunk's state, and size the next chunk."""
         self._state, self.iteration = chunk.state, self.iteration + chunk.iterations
+        if not timed:
+            return
         affordable = chunk.spent * self._target / max(chunk.seconds, 1e-9)
         self.budget = int(max(min(affordable, _GROWTH * max(chunk.spent, 1), UNLIMITED), 1))
 
-    def absorb(self, chunk: Chunk, plan: Plan, elapsed: float) -> list[Progress]:
-        """Store the chunk that we have just moved past, and update the estimates."""
+    def absorb(self, chunk: Chunk, plan: Plan, elapsed: float, timed: bool) -> list[Progress]:
+        """Store the chunk that we have just moved past, and if it was ``timed``, count its cost."""
         schedule = self._recording.schedule
         phase: Phase = "warmup" if self.iteration <= schedule.warmup else "sampling"
         parts = self._split_chains(chunk, plan)
@@ -99,20 +106,51 @@ class ChainGroup:
         for chain, meter, (stats, rows) in zip(self.chains, self._meters, parts, strict=True):
             tally, count = self._recording.tallies[chain], int(stats["count"].sum())
             share = count / max(useful, 1)
-            meter.add(phase, chunk.iterations, count, chunk.seconds * share, self._floor * share)
+            rows["stats"] = self._thin(stats, plan, tally, chunk.seconds / max(useful, 1))
+            self._store(chain, phase, rows)
+            if timed:
+                meter.add(
+                    phase, chunk.iterations, count, chunk.seconds * share, self._floor * share
+                )
             if tally.iteration == schedule.warmup:
                 tally.divergences = 0
             tally.divergences += int(np.sum(stats.get("diverging", 0)))
             tally.iteration += chunk.iterations
             tally.timing = meter.timing(self._job.timing, waste)
-            rows["stats"] = self._thin(stats, plan, tally, chunk.seconds / max(useful, 1))
-            self._store(chain, phase, rows)
             news.append(self._progress(chain, phase, tally, rows, elapsed))
 
         self._recording.states[self._index] = chunk.state
         keep = self.history.pin if self.iteration == schedule.warmup else self.history.offer
         keep(self.iteration, chunk.state)
         return news
+
+    def total_up(self) -> None:
+        for chain, meter, tally in zip(self.chains, self._meters, self._tallies, strict=True):
+            # A finished run that was merely loaded keeps the totals that it stored.
+            if self.iteration > self._first_iteration or not (
+                tally.timing.warmup or tally.timing.sampling
+            ):
+                self._recording.total_up(chain, meter)
+
+    def failure_note(self, plan: Plan) -> str:
+        """Where a chunk raised, which we find by running it again one iteration at a time."""
+        state, done, spent, when = self._state, self.iteration, 0, "in"
+        try:
+            while done < self.iteration + plan.iterations and spent < plan.budget:
+                chunk = self._loop.advance(state, self._data, self._loop.take_buffers(), Plan(1))
+                self._loop.return_buffers(chunk.buffers)
+                state, done, spent = chunk.state, done + 1, spent + chunk.spent
+            state, done, when = self._state, self.iteration, "in or after"
+        except Exception:
+            pass
+        phase = "warmup" if done < self._recording.schedule.warmup else "sampling"
+        note = f"This was raised in {which_chains(self.chains)}, {when} iteration {done} ({phase})."
+        with contextlib.suppress(Exception), tracing():
+            draw = self._loop.draw_at(state, self._data)
+            sites = sorted(draw, key=lambda site: draw[site].size)[:_SITES_SHOWN]
+            values = ", ".join(f"{site} = {figures(draw[site])}" for site in sites)
+            note += f" The last position was {values}{', ...' * (len(draw) > len(sites))}."
+        return printable(note)
 
     def adaptation(self) -> list[Groups]:
         """The inverse mass matrix of each of these chains, as it is now."""
@@ -149,7 +187,7 @@ class ChainGroup:
         rows = {name: values[kept] for name, values in stats.items() if name != "count"}
         summed = {"perf_counter_diff": stats["count"] * seconds_each}
         if self._job.sampler.unit:
-            summed[_COUNT_NAMES[self._job.sampler.unit]] = stats["count"].astype(np.int64)
+            summed[COUNT_NAMES[self._job.sampler.unit]] = stats["count"].astype(np.int64)
         if "diverging" in stats:
             summed["n_divergences"] = stats["diverging"].astype(np.int32)
         for name, values in summed.items():

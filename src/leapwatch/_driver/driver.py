@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from leapwatch._driver.chain_group import CHUNK_SECONDS, ChainGroup
 from leapwatch._driver.launch import Job
@@ -13,6 +14,7 @@ from leapwatch._driver.loop import Chunk, Plan
 from leapwatch._driver.placement import agree
 from leapwatch._driver.recording import Recording
 from leapwatch._timing import clock
+from leapwatch._timing.pauses import Pauses
 from leapwatch._timing.progress import Callback, Progress, StopSampling
 
 _HEARTBEAT_SECONDS = 0.25
@@ -38,6 +40,15 @@ class Hooks:
     passive: bool
 
 
+class _Started(NamedTuple):
+    """A chunk that is under way, with the clock and the pauses so far at its start."""
+
+    group: ChainGroup
+    plan: Plan
+    time: float
+    paused: float
+
+
 class Driver:
     """Advances every chain until all are done, or something asks to stop."""
 
@@ -46,77 +57,89 @@ class Driver:
     ) -> None:
         self._job, self._recording, self._in_order = job, recording, in_order
         self.groups = [ChainGroup(job, i, recording, max_chunk) for i in range(len(job.states))]
-        self._running: dict[Future[Chunk], tuple[ChainGroup, Plan, float]] = {}
+        self._running: dict[Future[Chunk], _Started] = {}
+        self._pauses = Pauses()
         self._reason: str | None = None
         self._error: BaseException | None = None
         self._halted = False
+        # False while a chunk is being stored, and for good if an exception struck meanwhile.
         self.consistent = True
 
     def run(self, hooks: Hooks) -> None:
         """Fill the recording. An error is raised only after all finished work is stored."""
-        workers = self._job.placement.workers
+        pool = ThreadPoolExecutor(self._job.placement.workers, "leapwatch")
         try:
-            with self._deferred_interrupt(), ThreadPoolExecutor(workers, "leapwatch") as pool:
+            with self._deferred_interrupt(), self._pauses, pool:
                 while self._turn(pool, hooks):
                     pass
-        except KeyboardInterrupt:
-            # A second Ctrl-C can strike between a chunk's rows and its state.
-            self.consistent = False
-            self._stop(INTERRUPTED)
+        except BaseException as error:
+            self._stop(INTERRUPTED if isinstance(error, KeyboardInterrupt) else _reason(error))
             raise
         finally:
             for loop in self._job.loops:
                 loop.free_buffers()
-            self.note_adaptation()
             self._recording.stop_reason = None if self._recording.finished else self._reason
+            self.note_adaptation()
+            for group in self.groups:
+                group.total_up()
         if self._error:
             raise self._error
 
     def note_adaptation(self) -> None:
-        self._recording.adaptation = [each for group in self.groups for each in group.adaptation()]
+        if not self._recording.states_lost:
+            self._recording.adaptation = [m for group in self.groups for m in group.adaptation()]
 
     def _turn(self, pool: ThreadPoolExecutor, hooks: Hooks) -> bool:
-        began = clock.now()
+        began, paused_before = clock.now(), self._pauses.seconds()
         self._start_chunks(pool)
         if not self._running:
             return False
         done, _ = wait(self._running, _HEARTBEAT_SECONDS, FIRST_COMPLETED)
-        woke = clock.now()
-        self._recording.running_seconds += woke - began
+        woke, paused = clock.now(), self._pauses.seconds()
+        self._recording.running_seconds += max(woke - began - (paused - paused_before), 0.0)
 
         finished = []
         for future in done:
-            group, plan, _ = self._running.pop(future)
+            group, plan, _, paused_then = self._running.pop(future)
             if error := future.exception():
+                if not self._error and not self._job.placement.spans_processes:
+                    error.add_note(group.failure_note(plan))
                 self._fail(error)
-            else:
-                group.move_past(chunk := future.result())
-                finished.append((group, chunk, plan))
+                continue
+            chunk, pause = future.result(), paused - paused_then
+            # The pause is known only roughly, so a chunk that holds one is no measurement.
+            timed = not pause or chunk.seconds < pause / 2
+            chunk = chunk if timed else chunk._replace(seconds=max(chunk.seconds - pause, 0.0))
+            group.move_past(chunk, timed)
+            finished.append((group, chunk, plan, timed))
         # With a core to spare, the next chunk runs while we store this one. Only a long chunk may:
         # a short one would end while we hold the interpreter's lock, and be timed too long.
-        long = all(chunk.seconds > CHUNK_SECONDS / 4 for _, chunk, _ in finished)
+        long = all(chunk.seconds > CHUNK_SECONDS / 4 for _, chunk, _, _ in finished)
         if hooks.passive and long and self._job.placement.leaves_a_core_free:
             self._start_chunks(pool)
-        elapsed = woke - hooks.began
-        news = [
-            each for group, chunk, plan in finished for each in group.absorb(chunk, plan, elapsed)
-        ]
+        news = []
+        self.consistent = False
+        for group, chunk, plan, timed in finished:
+            news += group.absorb(chunk, plan, woke - hooks.began, timed)
+        self.consistent = True
         hooks.save()
-        self._recording.postprocess_seconds += clock.now() - woke
+        storing = clock.now() - woke - (self._pauses.seconds() - paused)
+        self._recording.postprocess_seconds += max(storing, 0.0)
         for progress in news:
             self._notify(hooks.callbacks, progress)
-        for future, (group, _, started) in self._running.items():
+        for future, started in self._running.items():
             if not future.done():
-                hooks.waiting(group.chains[0], clock.now() - started)
+                seconds = clock.now() - started.time - (paused - started.paused)
+                hooks.waiting(started.group.chains[0], seconds)
         return True
 
     def _start_chunks(self, pool: ThreadPoolExecutor) -> None:
         while len(self._running) < self._job.placement.workers and (group := self._next_group()):
-            plan = group.plan()
-            self._running[pool.submit(group.work(plan))] = (group, plan, clock.now())
+            started = _Started(group, group.plan(), clock.now(), self._pauses.seconds())
+            self._running[pool.submit(group.work(started.plan))] = started
 
     def _next_group(self) -> ChainGroup | None:
-        busy = [group for group, _, _ in self._running.values()]
+        busy = [started.group for started in self._running.values()]
         idle = [group for group in self.groups if not group.finished and group not in busy]
         if self._halted or not idle:
             return None
@@ -149,7 +172,7 @@ class Driver:
 
     def _fail(self, error: BaseException) -> None:
         self._error = self._error or error
-        self._stop(f"{type(error).__name__}: {error}")
+        self._stop(_reason(error))
 
     @contextlib.contextmanager
     def _deferred_interrupt(self) -> Iterator[None]:
@@ -169,3 +192,7 @@ class Driver:
             yield
         finally:
             signal.signal(signal.SIGINT, usual)
+
+
+def _reason(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"

@@ -86,6 +86,7 @@ def launch(setup: Setup, cache: LoopCache, on_stage: Callable[[str], None], bega
     if any(future.exception() for future in futures):
         cache.keep_only([])
     loops = [future.result() for future in futures]
+    placement = placement.safe_for(loops[0].hazards)
     data = {id(loop): loop.admit_data(setup.data) for loop in set(loops)}
     states = [loop.admit(state) for loop, state in zip(loops, states, strict=True)]
     compile_seconds = _covered([(span[0], max(span)) for span in compiling])

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from leapwatch._driver.packing import Packing
-from leapwatch._driver.placement import put
+from leapwatch._driver.placement import Hazards, put
 from leapwatch._model.trees import is_key
 from leapwatch._timing import clock
 from leapwatch._timing.timing import Unit
@@ -102,6 +102,7 @@ class Loop:
             # A Python number in the first state has become what the step makes of it.
             self.state_types = made
             traced = self._trace()
+        self.hazards = Hazards.of(traced.jaxpr.eqns)
         return traced
 
     def trace_fingerprint(self) -> jax.stages.Traced | None:
@@ -161,6 +162,10 @@ class Loop:
         draws = self._draws.read(chunk.buffers[1], kept)
         self.return_buffers(chunk.buffers)
         return stats, draws
+
+    def draw_at(self, state: ChainState, data: PyTree) -> dict[str, np.ndarray]:
+        """The draw that a state stands for, in the user's own units."""
+        return jax.device_get(jax.jit(self._record)(state, data)[1]["draws"])
 
     def _data_sharding(self, leaf: Array) -> Sharding:
         own = getattr(leaf, "sharding", self.sharding)

@@ -1,15 +1,23 @@
 """Which devices chains run on, how many run at once, and how processes keep in step."""
 
+import contextlib
+import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from leapwatch._compat.jax import all_equations, hangs_beside_another
 from leapwatch._model.trees import is_key
 from leapwatch._types import Array, PyTree
+
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -27,12 +35,46 @@ class Placement:
     def leaves_a_core_free(self) -> bool:
         return self.workers < cores()
 
+    def safe_for(self, hazards: "Hazards") -> "Placement":
+        """The same devices, on which chains take turns if running at once could go wrong."""
+        device: Any = next(iter(self.shardings[0].device_set))
+        on_cpu = device.platform == "cpu"
+        # With a device each, NumPyro calls the host from several threads too.
+        races = hazards.calls_host and len(set(self.shardings)) == 1
+        return Placement(self.shardings, 1) if races or (hazards.can_hang and on_cpu) else self
+
+
+class Hazards(NamedTuple):
+    """What a program holds that is not safe in several threads at once."""
+
+    calls_host: bool = False
+    can_hang: bool = False
+
+    @classmethod
+    def of(cls, equations: Sequence[JaxprEqn]) -> "Hazards":
+        every = list(all_equations(equations))
+        return cls(any(map(_calls_host, every)), any(map(hangs_beside_another, every)))
+
+
+def _calls_host(equation: JaxprEqn) -> bool:
+    if "callback" not in equation.primitive.name:
+        return False
+    # Equinox, and so diffrax, calls the host only to raise an error.
+    stack: Any = equation.source_info.traceback
+    files = (Path(code.co_filename) for code in (stack.raw_frames()[0] if stack else ()))
+    return not any(file.match("equinox/_errors.py") for file in files)
+
 
 def cores() -> int:
-    """The cores that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """The cores that this process may use, within a container's quota."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    count = len(affinity(0)) if affinity else os.cpu_count() or 1
+    # Each version of cgroups gives the microseconds allowed, or "max" or -1, and then the period.
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((_CGROUP / f).read_text() for f in files).split())
+            count = min(count, math.ceil(quota / period)) if quota > 0 else count
+    return count
 
 
 def has_device_each(chains: int, inputs: PyTree) -> bool:

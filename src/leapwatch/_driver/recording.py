@@ -1,15 +1,20 @@
 """All that a run has produced so far, on the host. Checkpoints and the trace are made from it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from leapwatch._model.trees import empty_aligned
 from leapwatch._pickles import stored
-from leapwatch._timing.timing import Phase, Timing, pool_timings
+from leapwatch._timing.meter import Meter, find_drift, pool_timings
+from leapwatch._timing.timing import Phase, Timing, Unit
 from leapwatch._types import ChainState, Groups
+
+COUNT_NAMES: dict[Unit, str] = {"gradient": "n_gradients", "value": "n_evaluations"}
+_GROWTH = 8
+_LEAST_ROWS = 256
 
 
 @stored
@@ -23,6 +28,11 @@ class Schedule:
     thinning: int = 1
     save_warmup: bool = False
 
+    def __post_init__(self) -> None:
+        # NumPy's integers overflow, and JSON cannot hold them.
+        for name in ("chains", "warmup", "samples", "thinning"):
+            object.__setattr__(self, name, int(getattr(self, name)))
+
     @property
     def total(self) -> int:
         return self.warmup + self.samples
@@ -31,6 +41,11 @@ class Schedule:
     def thinning_start(self) -> int:
         """Like NumPyro, we drop the iterations that thinning leaves over from the front."""
         return self.warmup + self.samples % self.thinning
+
+    def rows_after(self, iterations: int) -> dict[Phase, int]:
+        """How many rows a chain has stored once it has done this many iterations."""
+        kept = max(iterations - self.thinning_start, 0) // self.thinning
+        return {"warmup": min(iterations, self.warmup), "sampling": kept}
 
     def iteration_of(self, draw: int) -> int:
         """The iteration, counted from zero with warmup, that made this kept draw."""
@@ -51,11 +66,22 @@ class Table:
         for group, arrays in rows.items():
             stored = self._groups.setdefault(group, {})
             for name, array in arrays.items():
-                if name not in stored:
-                    stored[name] = empty_aligned(self._shape + array.shape[1:], array.dtype)
                 stop = start + len(array)
+                if name not in stored or stop > stored[name].shape[1]:
+                    stored[name] = self._grown(stored.get(name), array, stop)
                 stored[name][chain, start:stop] = array
         self.lengths[chain] = stop
+
+    def _grown(self, old: np.ndarray | None, like: np.ndarray, needed: int) -> np.ndarray:
+        """Room for ``needed`` rows. Sizes divide the capacity, so the last copy is a small one."""
+        chains, room = self._shape
+        while room // _GROWTH >= max(needed, _LEAST_ROWS):
+            room //= _GROWTH
+        new = empty_aligned((chains, room, *like.shape[1:]), like.dtype)
+        for chain, length in enumerate(self.lengths):
+            if old is not None:
+                new[chain, :length] = old[chain, :length]
+        return new
 
     def adopt(self, groups: Groups) -> None:
         """Take over arrays that are already full."""
@@ -126,6 +152,7 @@ class Recording:
         adaptation: For each chain, its inverse mass matrix.
         running_seconds: Wall time during which at least one chain was at work.
         earlier: The separate warmup that this run went on from, if any.
+        states_lost: Whether a finished checkpoint had no state, so that ``states`` are the first.
     """
 
     schedule: Schedule
@@ -136,6 +163,7 @@ class Recording:
     postprocess_seconds: float = 0.0
     stop_reason: str | None = None
     earlier: "Recording | None" = None
+    states_lost: bool = False
 
     def __post_init__(self) -> None:
         plan = self.schedule
@@ -179,6 +207,38 @@ class Recording:
             f"{min(table.lengths[chain] for chain in chains)} of chains {chains}; "
             "get_samples(chain=i) gives all of one chain's."
         )
+
+    def meter(self, chain: int) -> Meter:
+        """A meter that has counted what this chain's rows hold so far."""
+        timing = self.tallies[chain].timing
+        unit, costs = self._costs(chain)
+        meter = Meter(unit)
+        meter.seconds = {"warmup": timing.warmup_seconds, "sampling": timing.sampling_seconds}
+        bound = bool(timing.iteration and timing.iteration.is_upper_bound)
+        for phase, (seconds, counts) in costs.items():
+            done = len(counts)
+            if phase == "sampling" and done:
+                done = self.schedule.iteration_of(done - 1) + 1 - self.schedule.warmup
+            meter.add_earlier(phase, done, int(counts.sum()), float(seconds.sum()), bound)
+        return meter
+
+    def total_up(self, chain: int, meter: Meter) -> None:
+        """Put totals in place of the figures that followed the last second."""
+        tally = self.tallies[chain]
+        seconds, counts = map(np.concatenate, zip(*self._costs(chain)[1].values(), strict=True))
+        tally.timing = replace(meter.totals(tally.timing), drift=find_drift(seconds, counts))
+
+    def _costs(self, chain: int) -> tuple[Unit | None, dict[Phase, tuple[np.ndarray, np.ndarray]]]:
+        """What is counted, and in each phase every row's seconds and count."""
+        unit, costs = None, {}
+        for phase, table in self.tables.items():
+            stats = table.rows(chain).get("stats", {})
+            seconds = stats.get("perf_counter_diff", np.zeros(0))
+            counts = np.full(len(seconds), self.schedule.thinning if phase == "sampling" else 1)
+            for each, name in COUNT_NAMES.items():
+                unit, counts = (each, stats[name]) if name in stats else (unit, counts)
+            costs[phase] = seconds, counts
+        return unit, costs
 
     @property
     def chain_timings(self) -> list[Timing]:

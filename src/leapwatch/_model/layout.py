@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from leapwatch._report.phrases import subscript
 from leapwatch._types import Array, Index
+
+_T = TypeVar("_T")
 
 
 class Layout:
@@ -37,3 +39,8 @@ class Layout:
 
     def split(self, flat: Array) -> dict[str, Any]:
         return {site: flat[span].reshape(self.shapes[site]) for site, span in self.spans.items()}
+
+
+def spaced(items: Sequence[_T], count: int) -> list[_T]:
+    """At most `count` items at even intervals, the first and last among them."""
+    return [items[round(i)] for i in np.linspace(0, len(items) - 1, min(count, len(items)))]

@@ -18,7 +18,7 @@ from leapwatch._model.layout import Layout
 from leapwatch._model.sites import Site, is_latent
 from leapwatch._model.source import Place, calling_place
 from leapwatch._types import Args, Array, Density, InitStrategy, Kwargs, Message, ModelFn, Position
-from leapwatch._wrapper.wrapper import untimed, unwrap
+from leapwatch._wrapper.wrapper import tracing, unwrap
 
 _T = TypeVar("_T")
 
@@ -61,7 +61,7 @@ class Model:
                 free.append(min(filter(None, dims), default=0) - 1)
             return unconstrain(trace)
 
-        with untimed():
+        with tracing():
             found = jax.eval_shape(look)
         layout = Layout({name: found[name].shape for name in latent})
         dtype = np.dtype(jnp.result_type(float, *found.values()))

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal
 
+from leapwatch._compat.jax import inner_programs
 from leapwatch._model.source import Place, place_of
 from leapwatch._types import Program
 
@@ -25,7 +26,7 @@ def operations(
     for equation in equations:
         place = place_of(equation) or outer
         yield equation, place
-        for inner in jaxprs_in_params(equation.params):
+        for inner in inner_programs(equation):
             yield from operations(inner.eqns, place)
 
 

@@ -19,17 +19,20 @@ class Site:
         dims: Its plates and then its event dimensions, as ArviZ names them.
         family: Its distribution's name, or ``None`` for a deterministic site.
         place: The user's line that declares it.
+        is_unobserved: Whether it is a latent sample site, discrete or not.
     """
 
     shape: Index
     dims: list[str]
     family: str | None
     place: Place | None
+    is_unobserved: bool
 
     @classmethod
     def read(cls, site: Message, place: Place | None) -> "Site":
         name = type(unwrapped(site["fn"])).__name__ if site["type"] == "sample" else None
-        return cls(getattr(site["value"], "shape", ()), dims_of(site), name, place)
+        shape, unobserved = getattr(site["value"], "shape", ()), not site.get("is_observed", True)
+        return cls(shape, dims_of(site), name, place, unobserved)
 
 
 def dims_of(site: Message) -> list[str]:

@@ -71,20 +71,24 @@ def _label(mcmc: MCMC, path: Trajectory, attrs: dict[str, object]) -> "xr.DataTr
     """Labelled as in the trace, except that a site or plate called step becomes step_."""
     import xarray as xr
 
-    from leapwatch._trace.attributes import renamed
     from leapwatch._trace.labels import Labels
+    from leapwatch._trace.names import Names
     from leapwatch._trace.reader import read_groups
 
     kept = derived_from(mcmc)
     if "labels" not in kept:
-        kept["labels"] = Labels(read_groups(mcmc)["posterior"])
+        posterior = read_groups(mcmc)["posterior"]
+        kept["labels"] = Labels(posterior, Names.read(posterior.attrs))
 
     def free(name: object) -> str:
-        return "step_" if name == "step" else str(name)
+        spare = "step_"
+        while spare in path.positions:
+            spare += "_"
+        return spare if name == "step" else str(name)
 
     def by_site(arrays: dict[str, np.ndarray]) -> xr.Dataset:
         variables, coords = {}, {"step": path.steps}
-        for name, array in renamed(arrays).items():
+        for name, array in kept["labels"].names.keys(arrays).items():
             axes = {free(dim): x for dim, x in kept["labels"].axes(name, array.shape[1:]).items()}
             variables[free(name)] = (("step", *axes), array)
             coords.update(axes)

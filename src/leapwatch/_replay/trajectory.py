@@ -64,7 +64,7 @@ class Integrator:
             return point, point.potential_energy + kinetic(mass, momentum), forwards
 
         def leapfrog(point: IntegratorState, size: Array, mass: Array, data: PyTree) -> Any:
-            potential = kernel.get_potential_fn(*arguments.given(data))
+            potential = private.potential_of(kernel, *arguments.given(data))
             point = velocity_verlet(potential, kinetic, forward)[1](size, mass, point)
             return point, point.potential_energy + kinetic(mass, point.r)
 

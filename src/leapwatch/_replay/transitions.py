@@ -2,17 +2,17 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import numpyro.infer
 from numpyro.infer import HMC
 from numpyro.infer.hmc import HMCState
 
+from leapwatch._compat.jax import enable_x64
 from leapwatch._driver.recording import Recording
 from leapwatch._driver.results import recording_of
 from leapwatch._replay.trajectory import Integrator, Trajectory
 from leapwatch._sampling.mcmc import MCMC, derived_from, request_of, state_before
-from leapwatch._wrapper.wrapper import untimed
+from leapwatch._wrapper.wrapper import tracing
 
 # Another machine rounds differently, which moves a log-density by less than this.
 _LP_TOLERANCE = 0.01
@@ -39,7 +39,7 @@ def find_transition(mcmc: MCMC, chain: int, draw: int | None, divergence: int | 
     chain = _index("chain", chain, schedule.chains, "the run has {} chain{}")
     stats = recording.tables["sampling"].rows(chain)["stats"]
     # The run may have been made inside jax.enable_x64, and this call outside it.
-    with untimed(), jax.enable_x64(stats["step_size"].dtype == np.float64):
+    with tracing(), enable_x64(stats["step_size"].dtype == np.float64):
         if divergence is None:
             holds = f"chain {chain} has {{}} draw{{}} after warmup"
             draw = _index("draw", draw, len(stats["lp"]), holds)

@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import Any, Literal
 
 from leapwatch._pickles import stored
-from leapwatch._report.text import html_block, html_text, printable
+from leapwatch._report.text import encodable, html_block, html_text, printable
 
 _WIDTH = 100
 _MAX_LINES = 24
@@ -58,7 +58,7 @@ class Finding:
     fix: Mapping[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        return f"[{self.kind}] {printable(self.message)}"
+        return encodable(f"[{self.kind}] {printable(self.message)}")
 
 
 @stored
@@ -77,7 +77,7 @@ class Report:
     summary: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
-        lines = [part for line in self.summary for part in _wrap(printable(line))]
+        lines = [part for line in self.summary for part in _wrap(encodable(printable(line)))]
         for shown, finding in enumerate(self.findings):
             block = _wrap(f"{shown + 1}. {finding}")
             room = _MAX_LINES - 1 - len(lines)

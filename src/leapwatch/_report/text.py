@@ -2,6 +2,11 @@
 
 import html
 import math
+import sys
+
+_SYMBOLS = {"≤": "<=", "µ": "u", "×": "x", "÷": "/", "−": "-", "±": "+/-", "…": "...", "→": "->"}
+# The gauge's blocks become those of tqdm's ASCII gauge.
+_ASCII = str.maketrans(_SYMBOLS | dict(zip("▏▎▍▌▋▊▉█", "1245689#", strict=True)))
 
 
 def duration(seconds: float) -> str:
@@ -39,3 +44,14 @@ def html_block(body: str) -> str:
 def plot_text(text: object) -> str:
     """Text that matplotlib will not read as mathematics."""
     return printable(text).replace("$", r"\$")
+
+
+def encodable(text: str, stream: object = None) -> str:
+    """The text as a stream can take it, by default standard output.
+
+    Outside Unicode our symbols become ASCII, and whatever else does not fit is escaped.
+    """
+    encoding = getattr(stream or sys.stdout, "encoding", None)
+    if not isinstance(encoding, str) or encoding.lower().startswith("utf"):
+        return text
+    return text.translate(_ASCII).encode(encoding, "backslashreplace").decode(encoding)

@@ -57,7 +57,7 @@ def run_blackjax(
 ) -> BlackjaxRun:
     """Sample with a BlackJAX kernel, with the bar, callbacks and trace of `MCMC`.
 
-    For ``blackjax.nuts`` and ``blackjax.hmc``, warmup is BlackJAX's window adaptation. For other
+    For ``blackjax.nuts``, ``hmc`` and ``mhmc``, warmup is BlackJAX's window adaptation. For other
     algorithms it is burn-in, and only seconds per iteration are measured.
 
     Args:
@@ -87,6 +87,7 @@ def run_blackjax(
     require_key(rng_key)
     require_counts(0, num_warmup=num_warmup, num_samples=num_samples)
     require_counts(1, num_chains=num_chains, thinning=thinning)
+    num_warmup, num_chains = int(num_warmup), int(num_chains)
     options = RunOptions(read_callbacks(callbacks), progress_bar)
     selection = read_selection(gradients)
     kernel = Kernel(

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from leapwatch._backends.numpyro.start import Request
 from leapwatch._compat.numpyro import kernel_settings
 from leapwatch._driver.launch import Setup
+from leapwatch._model.arguments import non_array_advice
 from leapwatch._report.report import Kind
 from leapwatch._types import ChainState
 
@@ -21,15 +22,12 @@ def explained(setup: Setup, request: Request) -> Setup:
     def attempt(start: Callable[[], ChainState]) -> ChainState:
         try:
             return start()
-        except (RuntimeError, ValueError) as error:
-            if (cause := _top_finding(request)) and len(error.args) == 1:
-                error.args = (f"{error.args[0]}\n\nleapwatch.check found: {cause}",)
-            raise
-        except (TypeError, AttributeError) as error:
-            from leapwatch._model.arguments import non_array_advice
-
+        except Exception as error:
+            cause = isinstance(error, RuntimeError | ValueError) and _top_finding(request)
             model, arguments = getattr(request.kernel, "model", None), request.arguments
-            if advice := non_array_advice(model, arguments.args, arguments.kwargs):
+            if cause and len(error.args) == 1:
+                error.args = (f"{error.args[0]}\n\nleapwatch.check found: {cause}",)
+            elif advice := non_array_advice(model, arguments.args, arguments.kwargs):
                 error.add_note(advice)
             raise
 

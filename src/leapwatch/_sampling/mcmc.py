@@ -4,18 +4,18 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpyro.infer
 from numpyro.infer.mcmc import MCMCKernel
 
-from leapwatch._arguments import require_counts
+from leapwatch._arguments import local_path, require_counts
 from leapwatch._backends.numpyro.kernels import Arguments, Fields, describe
 from leapwatch._backends.numpyro.start import Request, setup
 from leapwatch._checkpoint import identity
 from leapwatch._compat import numpyro as private
+from leapwatch._compat.jax import under_transform
 from leapwatch._driver.history import History
 from leapwatch._driver.launch import Job, launch
 from leapwatch._driver.loop_cache import LoopCache
@@ -24,12 +24,13 @@ from leapwatch._driver.recording import Recording, Schedule
 from leapwatch._driver.results import Results
 from leapwatch._model.trees import stack, unstack
 from leapwatch._pickles import stored
+from leapwatch._report.text import encodable, printable
 from leapwatch._sampling.failed_start import explained
 from leapwatch._sampling.run import RunOptions, read_callbacks, run_chains
 from leapwatch._timing import clock
 from leapwatch._timing.progress import Callback
 from leapwatch._types import Args, ChainState, Kwargs, Options, PyTree
-from leapwatch._wrapper.wrapper import untimed
+from leapwatch._wrapper.wrapper import tracing
 
 # NumPyro splits each chain in two for R-hat, and needs two draws in each half.
 _MIN_DRAWS_FOR_SUMMARY = 4
@@ -75,29 +76,31 @@ class MCMC(Results, numpyro.infer.MCMC):
         save_warmup: bool = False,
         checkpoint: str | os.PathLike[str] | None = None,
     ) -> None:
-        require_counts(1, num_chains=num_chains)
+        require_counts(0, num_warmup=num_warmup, num_samples=num_samples)
+        require_counts(1, num_chains=num_chains, thinning=thinning)
         if progress_rate is not None:
             require_counts(1, progress_rate=progress_rate)
         super().__init__(
             sampler,
-            num_warmup=num_warmup,
-            num_samples=num_samples,
+            num_warmup=int(num_warmup),
+            num_samples=int(num_samples),
             num_chains=int(num_chains),
-            thinning=thinning,
+            thinning=int(thinning),
             postprocess_fn=postprocess_fn,
             # NumPyro would warn of too few devices, and we need none.
             chain_method="sequential" if chain_method == "parallel" else chain_method,
             progress_bar=progress_bar,
-            progress_rate=progress_rate,
             jit_model_args=jit_model_args,
         )
+        self.progress_rate = progress_rate and int(progress_rate)
         self._numpyro_would_show_bar = self.progress_bar
         self.chain_method, self.progress_bar = chain_method, progress_bar
         self._callbacks = read_callbacks(callbacks)
         self._gradients = read_selection(gradients)
         self._save_warmup = bool(save_warmup)
-        self._checkpoint = None if checkpoint is None else Path(checkpoint).expanduser().absolute()
+        self._checkpoint = None if checkpoint is None else local_path(checkpoint).absolute()
         self._kernel_identity = identity.kernel_identity(sampler) if self._checkpoint else {}
+        self._identified = sampler
         self._loops = LoopCache()
         self._recording: Recording | None = None
         self._warmed_up: tuple[Any, Recording] | None = None
@@ -161,11 +164,17 @@ class MCMC(Results, numpyro.infer.MCMC):
         fields = self._request.fields
         return jax.device_put(fields.rebuild(self._recording.results(chain))[fields.sample])
 
+    @property
+    def last_state(self) -> ChainState:
+        """The state at the end of the latest run, or ``None`` if its checkpoint had lost that."""
+        return None if self._recording and self._recording.states_lost else super().last_state
+
     def print_summary(self, prob: float = 0.9, exclude_deterministic: bool = True) -> None:
         """Print NumPyro's summary of the draws that were finished."""
         if self._recording:
             if self.stop_reason:
-                print(f"Stopped early: {self.stop_reason}. {self._recording.unequal_note() or ''}")
+                note = self._recording.unequal_note() or ""
+                print(encodable(f"Stopped early: {printable(self.stop_reason)}. {note}"))
             leaves = jax.tree.leaves(self.get_samples(group_by_chain=True))
             if leaves and (draws := leaves[0].shape[1]) < _MIN_DRAWS_FOR_SUMMARY:
                 print(f"Each chain has {draws} draws, which is too few to summarise.")
@@ -178,9 +187,9 @@ class MCMC(Results, numpyro.infer.MCMC):
         return private.without_draws(state) if self._recording else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _derived={})
+        self.__dict__.update({"_identified": state["sampler"], **state, "_derived": {}})
         if self._recording:
-            self._publish(self._recording, self.last_state)
+            self._publish(self._recording, super().last_state)
 
     def _drive(
         self,
@@ -201,8 +210,8 @@ class MCMC(Results, numpyro.infer.MCMC):
             fields=Fields.read(self.sampler, extra_fields, self._gradients, self.postprocess_fn),
             init_params=init_params,
             resume=self.post_warmup_state,
-            num_warmup=self.num_warmup,
-            chains=self.num_chains,
+            num_warmup=int(self.num_warmup),
+            chains=int(self.num_chains),
             method=str(self.chain_method),
         )
         recording = Recording(schedule, describe(self.sampler))
@@ -230,6 +239,9 @@ class MCMC(Results, numpyro.infer.MCMC):
         from leapwatch._checkpoint.checkpoint import Checkpoint
 
         assert self._checkpoint is not None
+        if self.sampler is not self._identified:
+            self._identified = self.sampler
+            self._kernel_identity = identity.kernel_identity(self.sampler)
         settings = {
             **self._kernel_identity,
             "num_chains": schedule.chains,
@@ -238,8 +250,8 @@ class MCMC(Results, numpyro.infer.MCMC):
             "thinning": schedule.thinning,
             "save_warmup": schedule.save_warmup,
         }
-        with untimed():
-            return Checkpoint(self._checkpoint, *identity.identify(request, settings))
+        with tracing():
+            return Checkpoint(self._checkpoint, request, *identity.identify(request, settings))
 
     def _publish(self, recording: Recording, last_state: ChainState) -> None:
         rows, request = recording.results(), self._request
@@ -265,7 +277,7 @@ class MCMC(Results, numpyro.infer.MCMC):
 
     def _needs_numpyro(self) -> bool:
         """Whether the whole run has to be one JAX computation, which only NumPyro's loop can be."""
-        return private.under_transform() or (callable(self.chain_method) and self.num_chains > 1)
+        return under_transform() or (callable(self.chain_method) and self.num_chains > 1)
 
     @contextlib.contextmanager
     def _as_numpyro(self) -> Iterator[None]:
@@ -289,7 +301,7 @@ class MCMC(Results, numpyro.infer.MCMC):
 def state_before(mcmc: MCMC, chain: int, iteration: int) -> Any:
     """The state of one chain just before an iteration of the latest run, counted from zero."""
     if mcmc._job is None:
-        with untimed():
+        with tracing():
             mcmc._job = launch(setup(mcmc._request), mcmc._loops, lambda _: None, clock.now())
     job, batch_size = mcmc._job, mcmc._job.sampler.batch_size
     index = chain if batch_size is None else 0

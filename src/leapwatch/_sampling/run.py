@@ -1,6 +1,9 @@
 """One run from start to finish: joins the driver to the bar, the callbacks and the checkpoint."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -16,7 +19,7 @@ from leapwatch._driver.loop_cache import LoopCache
 from leapwatch._driver.recording import Recording
 from leapwatch._timing import clock
 from leapwatch._timing.progress import Callback
-from leapwatch._wrapper.wrapper import untimed
+from leapwatch._wrapper.wrapper import tracing
 
 if TYPE_CHECKING:
     from leapwatch._checkpoint.checkpoint import Checkpoint
@@ -52,17 +55,22 @@ def run_chains(
     schedule, checkpoint = recording.schedule, options.checkpoint
     with ExitStack() as cleanup:
         bar = None
+        if checkpoint:
+            cleanup.callback(checkpoint.close)
+            # Among several processes, which one writes is known only once the chains are placed.
+            if jax.process_count() == 1:
+                checkpoint.claim()
         if options.progress_bar and jax.process_index() == 0:
             bar = Bar(open_screen(), schedule.chains, schedule.total)
             cleanup.callback(bar.close)
-        with untimed() as wrappers:
+        with tracing() as wrappers:
             job = launch(setup, cache, bar.stage if bar else lambda name: None, began)
         recording.states = list(job.states)
         if checkpoint:
-            cleanup.callback(checkpoint.close)
             shared = job.placement.spans_processes
             checkpoint.attach(recording, writes=not shared or jax.process_index() == 0)
         driver = Driver(job, recording, in_order=options.in_order, max_chunk=options.max_chunk)
+        terminated = cleanup.enter_context(_deferred_termination(bool(checkpoint)))
         if checkpoint:
             checkpoint.begin(recording)
         if bar:
@@ -71,14 +79,23 @@ def run_chains(
             )
 
         def save() -> None:
-            if checkpoint and checkpoint.due:
+            if checkpoint and driver.consistent:
                 driver.note_adaptation()
                 checkpoint.save(recording)
+
+        def between_chunks() -> None:
+            if terminated.is_set():
+                # Chunks under way are not waited for: one may be stuck, and a kill will follow.
+                recording.stop_reason = None if recording.finished else "terminated"
+                save()
+                cleanup.close()
+            elif checkpoint and checkpoint.due:
+                save()
 
         hooks = Hooks(
             callbacks=(bar, *options.callbacks) if bar else options.callbacks,
             waiting=bar.waiting if bar else lambda chain, seconds: None,
-            save=save,
+            save=between_chunks,
             began=began,
             passive=not options.callbacks and not job.placement.spans_processes,
         )
@@ -86,13 +103,39 @@ def run_chains(
             driver.run(hooks)
         finally:
             ended = clock.now()
-            deliver(job, [group.history for group in driver.groups])
-            recording.postprocess_seconds += clock.now() - ended
-            for wrapper in wrappers:
-                wrapper.adopt(recording.timing)
-            if checkpoint and driver.consistent:
-                checkpoint.save(recording)
+            try:
+                deliver(job, [group.history for group in driver.groups])
+                recording.postprocess_seconds += clock.now() - ended
+                for wrapper in wrappers:
+                    wrapper.adopt(recording.timing)
+            finally:
+                save()
         if bar:
-            bar.finish(recording.timing, recording.stop_reason)
+            bar.finish(recording.timing, recording.stop_reason, recording.chain_timings)
             if note := recording.unequal_note():
                 bar.say(note)
+
+
+@contextlib.contextmanager
+def _deferred_termination(wanted: bool) -> Iterator[threading.Event]:
+    """Hold back a SIGTERM that has no handler until the block is left, and then die of it."""
+    terminated = threading.Event()
+    main = threading.current_thread() is threading.main_thread()
+    if not (wanted and main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL):
+        yield terminated
+        return
+
+    def note(*_: object) -> None:
+        terminated.set()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    signal.signal(signal.SIGTERM, note)
+    try:
+        yield terminated
+    finally:
+        if signal.getsignal(signal.SIGTERM) is note:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if terminated.is_set():
+            signal.raise_signal(signal.SIGTERM)
+            # A container's first process is spared a signal that it does not handle.
+            raise SystemExit(128 + signal.SIGTERM)

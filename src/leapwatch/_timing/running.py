@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from leapwatch._pickles import stored
-from leapwatch._report.text import duration
+from leapwatch._report.text import duration, encodable
 
 # A round's weight shrinks by this factor at each later round, so the figure follows drift.
-_DECAY = 0.9
+DECAY = 0.9
 # Settled means that the error and the last two moves are all within this share of the figure.
 _STEADY = 0.05
 _MIN_ROUNDS = 3
@@ -24,7 +24,7 @@ class Estimate:
     It prints as ``51 µs``, as ``~51 µs`` until it has settled, and as ``≤ 51 µs`` if it is a bound.
 
     Attributes:
-        seconds: The figure. Recent rounds of measurement weigh most.
+        seconds: The figure. During a run recent rounds weigh most; after it, all weigh alike.
         stderr: Its standard error; infinite after a single round.
         count: How many gradients, evaluations or iterations were timed.
         settled: Whether the figure has stopped moving.
@@ -39,13 +39,14 @@ class Estimate:
 
     def __str__(self) -> str:
         mark = "≤ " if self.is_upper_bound else "" if self.settled else "~"
-        return mark + duration(self.seconds)
+        return encodable(mark + duration(self.seconds))
 
 
 class RunningEstimate:
     """Total seconds ÷ total count over rounds of work, with old rounds fading out."""
 
-    def __init__(self, cold_rounds: int = 1, decay: float = _DECAY) -> None:
+    def __init__(self, cold_rounds: int = 1, decay: float = DECAY) -> None:
+        """A ``decay`` of 1 gives plain totals."""
         self._cold_rounds = cold_rounds
         self._decay = decay
         self._cold: Estimate | None = None

@@ -1,12 +1,13 @@
 """Estimates from the times at which evaluations happen, in a loop that we do not drive."""
 
+import math
 import statistics
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from leapwatch._timing import clock
-from leapwatch._timing.running import RunningEstimate, pool
+from leapwatch._timing.running import Estimate, RunningEstimate, pool
 from leapwatch._timing.timing import Timing, Unit
 
 _ROUND_SECONDS = 0.1
@@ -47,6 +48,7 @@ class _Rounds:
 
     def __init__(self) -> None:
         self.running = RunningEstimate()
+        self.total = RunningEstimate(decay=1.0)
         self.usual = float("inf")
         self._size = 1
         self._count, self._seconds, self._overhead = 0, 0.0, 0.0
@@ -64,11 +66,22 @@ class _Rounds:
         self.flush()
         return True
 
+    def restart_total(self) -> None:
+        self.flush()
+        self.total = RunningEstimate(decay=1.0)
+
+    def estimate(self, total: bool) -> Estimate | None:
+        recent, whole = self.running.estimate, self.total.estimate
+        if not (total and whole and recent) or math.isinf(whole.stderr):
+            return recent
+        return replace(whole, count=recent.count, settled=recent.settled or whole.settled)
+
     def flush(self) -> None:
         if self._count:
             limit = _SPIKE_FACTOR * statistics.median_low(self._intervals)
             spikes = sum(seconds - limit for seconds in self._intervals if seconds > limit)
-            self.running.add(self._count, self._seconds, self._overhead + spikes)
+            for estimate in (self.running, self.total):
+                estimate.add(self._count, self._seconds, self._overhead + spikes)
             self.usual = self._seconds / self._count
             self._count, self._seconds, self._overhead = 0, 0.0, 0.0
             self._intervals.clear()
@@ -126,17 +139,21 @@ class Ticks:
             self._streams.setdefault(0, _Stream()).rounds["value"].add(1, seconds, seconds)
 
     def timing(self) -> Timing:
+        """Totals since the latest program began to run."""
         with self._lock:
             for stream in self._streams.values():
                 for rounds in stream.rounds.values():
                     rounds.flush()
-            return self._timing()
+            return self._timing(totals=True)
 
     def _note_compilation(self) -> None:
         programs, seconds = self._seen
         self._compilations += self._compiler.programs > programs
         self._compile_seconds += self._compiler.seconds - seconds
         self._fresh_trace = False
+        for stream in self._streams.values():
+            for rounds in stream.rounds.values():
+                rounds.restart_total()
 
     def _close_interval(self, stream: _Stream, source: Source, now: float) -> bool:
         last = stream.source
@@ -154,11 +171,11 @@ class Ticks:
         exact = last.in_loop and last.unit == source.unit
         return rounds.add(stream.count, seconds, last.floor if exact else seconds)
 
-    def _timing(self) -> Timing:
+    def _timing(self, totals: bool = False) -> Timing:
         streams = self._streams.values()
         return Timing(
-            gradient=pool(s.rounds["gradient"].running.estimate for s in streams),
-            value=pool(s.rounds["value"].running.estimate for s in streams),
+            gradient=pool(s.rounds["gradient"].estimate(totals) for s in streams),
+            value=pool(s.rounds["value"].estimate(totals) for s in streams),
             compilations=self._compilations,
             compile_seconds=self._compile_seconds,
         )

@@ -1,30 +1,30 @@
 """The timing of one chain, or of a whole run."""
 
-import dataclasses
-import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from leapwatch._pickles import stored
-from leapwatch._report.text import duration
-from leapwatch._timing.running import Estimate, RunningEstimate, pool
+from leapwatch._report.text import duration, encodable, number
+from leapwatch._timing.running import Estimate
 
 Unit = Literal["gradient", "value"]
 Phase = Literal["warmup", "sampling"]
 
 
 @stored
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Timing:
     """What a run costs. The five ``*_seconds`` fields do not overlap.
+
+    After a run its figures are totals: all seconds ÷ all gradients. In a `Progress` they follow
+    about the last second.
 
     Attributes:
         gradient: Seconds per gradient inside the run, the sampler's own work included.
             `benchmark` times the model alone.
         value: Seconds per evaluation of the density without its gradient.
         iteration: Seconds per iteration. Each of these three is ``None`` if it was not measured.
-        gradients_per_iteration: The recent mean, or ``None`` where gradients are not counted.
+        gradients_per_iteration: The mean, or ``None`` where gradients are not counted.
         compilations: How often the sampling loop was compiled.
         init_seconds: Finding a starting point, less any part done while the loop compiled.
         compile_seconds: Tracing and compiling the loop.
@@ -33,6 +33,9 @@ class Timing:
         postprocess_seconds: Storing draws and writing checkpoints. Callbacks count nowhere.
         lockstep_waste: For vectorized chains, the least share of gradients that were computed
             only to be thrown away while a chain waited for the others.
+        warmup: After a run, the first four figures for warmup alone, as a `Timing`.
+        sampling: The same for the iterations after warmup.
+        drift: If the cost of a gradient varied threefold during the run, its least and its most.
     """
 
     gradient: Estimate | None = None
@@ -46,73 +49,19 @@ class Timing:
     sampling_seconds: float = 0.0
     postprocess_seconds: float = 0.0
     lockstep_waste: float | None = None
+    warmup: "Timing | None" = None
+    sampling: "Timing | None" = None
+    drift: tuple[float, float] | None = None
 
-
-class Meter:
-    """Turns one chain's timed chunks into a `Timing`."""
-
-    def __init__(self, unit: Unit | None) -> None:
-        self._unit = unit
-        self._evaluation = RunningEstimate()
-        self._iteration = RunningEstimate()
-        self.seconds: dict[Phase, float] = {"warmup": 0.0, "sampling": 0.0}
-
-    def add(
-        self, phase: Phase, iterations: int, evaluations: int, seconds: float, overhead: float
-    ) -> None:
-        self.seconds[phase] += seconds
-        self._iteration.add(iterations, seconds, overhead)
-        self._evaluation.add(evaluations, seconds, overhead)
-
-    def timing(self, setup: Timing, lockstep_waste: float | None = None) -> Timing:
-        """This chain's figures, with the costs in ``setup`` that all chains share."""
-        evaluation, iteration = self._evaluation.estimate, self._iteration.estimate
-        gradient = evaluation if self._unit == "gradient" else None
-        per_iteration = None
-        if gradient and iteration and gradient.seconds:
-            # Both estimates weigh the same rounds alike, so their ratio is the mean count.
-            per_iteration = iteration.seconds / gradient.seconds
-        return Timing(
-            gradient=gradient,
-            value=evaluation if self._unit == "value" else None,
-            iteration=iteration,
-            gradients_per_iteration=per_iteration,
-            compilations=setup.compilations,
-            init_seconds=setup.init_seconds,
-            compile_seconds=setup.compile_seconds,
-            warmup_seconds=self.seconds["warmup"],
-            sampling_seconds=self.seconds["sampling"],
-            lockstep_waste=lockstep_waste,
-        )
-
-
-def pool_timings(chains: Sequence[Timing], running: float, postprocess: float) -> Timing:
-    """Join the chains of a run, during ``running`` seconds of which at least one was at work."""
-    warmup = sum(t.warmup_seconds for t in chains)
-    sampling = sum(t.sampling_seconds for t in chains)
-    # Chains overlap in time and in phase, so the wall time is shared out by their own seconds.
-    scale = min(running / (warmup + sampling), 1.0) if warmup + sampling else 0.0
-    counted = [
-        (t.gradients_per_iteration, t.iteration.count)
-        for t in chains
-        if t.gradients_per_iteration is not None and t.iteration
-    ]
-    wastes = [t.lockstep_waste for t in chains if t.lockstep_waste is not None]
-    return Timing(
-        gradient=pool(t.gradient for t in chains),
-        value=pool(t.value for t in chains),
-        iteration=pool(t.iteration for t in chains),
-        gradients_per_iteration=(
-            sum(mean * n for mean, n in counted) / sum(n for _, n in counted) if counted else None
-        ),
-        compilations=chains[0].compilations,
-        init_seconds=chains[0].init_seconds,
-        compile_seconds=chains[0].compile_seconds,
-        warmup_seconds=warmup * scale,
-        sampling_seconds=sampling * scale,
-        postprocess_seconds=postprocess,
-        lockstep_waste=sum(wastes) / len(wastes) if wastes else None,
-    )
+    def __repr__(self) -> str:
+        phases = {"Overall": self, "Warmup": self.warmup, "Sampling": self.sampling}
+        lines = [f"{name}: {rate(part)}" for name, part in phases.items() if part and rate(part)]
+        lines += filter(None, [drift_sentence(self)])
+        if any(stage_seconds(self).values()):
+            lines.append(f"{time_spent(self)}.")
+        if self.lockstep_waste:
+            lines.append(f"Vectorized chains threw away {self.lockstep_waste:.0%} of gradients.")
+        return encodable("\n".join(lines) or "Nothing has been timed.")
 
 
 def stage_seconds(timing: Timing) -> dict[str, float]:
@@ -133,11 +82,20 @@ def time_spent(timing: Timing) -> str:
     return f"{duration(sum(stages.values()))} in all: {parts}"
 
 
-def timing_to_json(timing: Timing) -> str:
-    return json.dumps(dataclasses.asdict(timing))
+def rate(timing: Timing) -> str:
+    """For example ``51 µs/grad × 31 = 1.6 ms/it``, or as much of that as was measured."""
+    each = timing.gradient or timing.value
+    first = f"{each}/{'grad' if timing.gradient else 'eval'}" if each else ""
+    if timing.iteration is None:
+        return first
+    if each is None:
+        return f"{timing.iteration}/it"
+    count = timing.iteration.seconds / each.seconds if each.seconds else 0.0
+    return f"{first} × {number(count).removesuffix('.0')} = {duration(timing.iteration.seconds)}/it"
 
 
-def timing_from_json(text: str) -> Timing:
-    fields = json.loads(text)
-    estimates = {k: Estimate(**v) for k, v in fields.items() if isinstance(v, dict)}
-    return Timing(**(fields | estimates))
+def drift_sentence(timing: Timing) -> str | None:
+    if timing.drift is None:
+        return None
+    least, most = map(duration, timing.drift)
+    return f"The cost drifted during the run, between {least} and {most}."

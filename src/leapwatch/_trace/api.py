@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpyro.infer
 
+from leapwatch._arguments import local_path
 from leapwatch._driver.observations import read_selection, select_sites
 from leapwatch._driver.results import Results
 
@@ -38,8 +38,8 @@ def to_arviz(
     Returns:
         An ``InferenceData`` under ArviZ 0.x, and a ``DataTree`` under ArviZ 1.x.
     """
-    from leapwatch._trace.export import build_trace, plain_groups
-    from leapwatch._trace.from_numpyro import numpyro_groups
+    from leapwatch._trace.export import build_trace, names_of, plain_groups
+    from leapwatch._trace.from_numpyro import model_sites, numpyro_groups
     from leapwatch._trace.reader import read_recording, read_trace
 
     selection = read_selection(gradients)
@@ -56,12 +56,13 @@ def to_arviz(
     chains = table.common_chains()
     rows = table.block(chains)
     sites = select_sites(selection, rows.get("gradients", ()))
+    names = names_of(recording, model_sites(mcmc))
     options.update(coords=coords, dims=dims)
     if from_numpyro:
-        groups = numpyro_groups(mcmc, rows["draws"], len(chains), options)
+        groups = numpyro_groups(mcmc, rows["draws"], len(chains), names, options)
     else:
-        groups = plain_groups(rows["draws"], {}, **options)
-    return build_trace(recording, groups, sites)
+        groups = plain_groups(rows["draws"], {}, names, **options)
+    return build_trace(recording, groups, names, sites)
 
 
 def open_trace(path: str | os.PathLike[str], *, run: int = -1) -> "Trace":
@@ -76,4 +77,4 @@ def open_trace(path: str | os.PathLike[str], *, run: int = -1) -> "Trace":
     """
     from leapwatch._trace.reader import read_checkpoint
 
-    return read_checkpoint(Path(path).expanduser(), run)
+    return read_checkpoint(local_path(path), run)

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import arviz as az
@@ -11,17 +11,20 @@ import numpy as np
 import xarray as xr
 
 from leapwatch._backends.numpyro.stock import STAT_NAMES
-from leapwatch._compat.arviz import Trace, constant_dataset, make_trace
+from leapwatch._compat.arviz import Datasets, Trace, constant_dataset, make_trace
 from leapwatch._driver.recording import Recording
-from leapwatch._trace.attributes import renamed, variable_name, write_attributes
+from leapwatch._trace.attributes import write_attributes
 from leapwatch._trace.labels import Labels
-from leapwatch._types import Groups
+from leapwatch._trace.names import Names
+from leapwatch._types import Groups, Options
 
 _GROUP_NAMES = {
     "draws": "posterior",
     "positions": "unconstrained_posterior",
     "gradients": "gradients",
 }
+_DIMS_BY_SITE = ("dims", "pred_dims", "extra_event_dims")
+_DRAWS_BY_SITE = ("prior", "posterior_predictive", "predictions")
 _SINCE_LAST = "since the previous draw, thinned-out iterations included"
 _DESCRIPTIONS = {
     "perf_counter_diff": (
@@ -43,20 +46,38 @@ def few_draws_allowed() -> Iterator[None]:
         yield
 
 
+def names_of(recording: Recording, others: Iterable[str] = ()) -> Names:
+    rows = recording.tables["sampling"].rows(0)
+    return Names([*rows.get("draws", ()), *rows.get("positions", ()), *others])
+
+
+def in_trace_names(options: Options, names: Names) -> Options:
+    """ArviZ's options, with our names for the sites and dimensions in them."""
+    given = {name: value for name, value in options.items() if value}
+    changed: Options = {name: names.dims(given[name]) for name in _DIMS_BY_SITE if name in given}
+    changed |= {name: names.keys(given[name]) for name in _DRAWS_BY_SITE if name in given}
+    if "coords" in given:
+        changed["coords"] = {
+            dim if dim in ("chain", "draw") else names.dimension(dim): labels
+            for dim, labels in given["coords"].items()
+        }
+    return options | changed
+
+
 def plain_groups(
-    draws: Mapping[str, np.ndarray], observed: Mapping[str, np.ndarray], **labels: Any
-) -> dict[str, xr.Dataset]:
+    draws: Mapping[str, np.ndarray], observed: Mapping[str, np.ndarray], names: Names, **labels: Any
+) -> Datasets:
     """The posterior and the observed data, where there is no NumPyro run to ask for them."""
-    labels["dims"] = renamed(labels.get("dims") or {})
+    labels = in_trace_names(labels, names)
     with few_draws_allowed():
-        groups = {"posterior": az.dict_to_dataset(renamed(draws), **labels)}
+        groups = {"posterior": az.dict_to_dataset(names.keys(draws), **labels)}
     if observed:
-        groups["observed_data"] = constant_dataset(renamed(observed), labels["dims"])
+        groups["observed_data"] = constant_dataset(names.keys(observed), labels.get("dims") or {})
     return groups
 
 
 def build_trace(
-    recording: Recording, groups: dict[str, xr.Dataset], sites: list[str] | None = None
+    recording: Recording, groups: Datasets, names: Names, sites: list[str] | None = None
 ) -> Trace:
     """Add our groups to ``groups``, whose posterior lends its dimensions and coordinates.
 
@@ -65,7 +86,7 @@ def build_trace(
     table = recording.tables["sampling"]
     chains = table.common_chains()
     sampled = table.block(chains)
-    labels = Labels(groups["posterior"])
+    labels = Labels(groups["posterior"], names)
     for name, group in groups.items():
         if (
             "chain" in group.dims
@@ -74,7 +95,8 @@ def build_trace(
         ):
             groups[name] = group.assign_coords(chain=labels.numbers(chains))
     groups = {**_phase_groups(sampled, chains, labels, sites), **groups}
-    groups["sample_stats"] = _stats_group(sampled, chains, labels)
+    arviz_attrs = groups["posterior"].attrs
+    groups["sample_stats"] = _stats_group(sampled, chains, labels).assign_attrs(arviz_attrs)
     groups.update(_mass_groups(recording.adaptation, chains, labels))
 
     warmup = recording.warmup_source.tables["warmup"]
@@ -85,7 +107,7 @@ def build_trace(
         made["sample_stats"] = _stats_group(warm, chains, labels)
         groups.update({f"warmup_{name}": group for name, group in made.items()})
 
-    attrs = write_attributes(recording, sampled.get("draws", ()))
+    attrs = write_attributes(recording, names)
     for name in ("posterior", "sample_stats"):
         groups[name].attrs.update(attrs)
     first = {name: groups[name] for name in ("posterior", "sample_stats")}
@@ -103,6 +125,7 @@ def _phase_groups(
         if arrays:
             groups[name] = labels.dataset(arrays, chains, ("chain", "draw"), "site")
     if "gradients" in groups:
+        groups["gradients"].attrs.update(labels.names.attributes())
         groups["gradients"].attrs["description"] = (
             "Gradient of the log-density in unconstrained space, Jacobian term included."
         )
@@ -133,6 +156,8 @@ def _mass_groups(masses: list[Groups], chains: list[int], labels: Labels) -> dic
         blocks = {f"block_{i}": matrix for i, matrix in enumerate(dense.values())}
         group = labels.dataset(blocks, chains, ("chain",), "stat")
         for name, sites in zip(blocks, dense, strict=True):
-            group[name].attrs["sites"] = json.dumps(list(map(variable_name, json.loads(sites))))
+            group[name].attrs["sites"] = json.dumps(
+                list(map(labels.names.variable, json.loads(sites)))
+            )
         groups["dense_inverse_mass_matrix"] = group
     return groups

@@ -8,6 +8,7 @@ import numpy as np
 import numpyro.infer
 import xarray as xr
 
+from leapwatch._arguments import local_path
 from leapwatch._backends.numpyro.stock import record_stock_run
 from leapwatch._checkpoint.store import list_runs
 from leapwatch._compat import numpyro as private
@@ -15,8 +16,8 @@ from leapwatch._compat.arviz import Datasets, Trace, groups_of, is_trace, make_t
 from leapwatch._driver.observations import Selection
 from leapwatch._driver.recording import Recording
 from leapwatch._driver.results import Results, recording_of
-from leapwatch._model.model import Model
-from leapwatch._trace.export import build_trace, plain_groups
+from leapwatch._trace.export import build_trace, names_of, plain_groups
+from leapwatch._trace.from_numpyro import model_sites
 from leapwatch._trace.labels import fitting_dims
 from leapwatch._types import Options
 
@@ -37,7 +38,7 @@ def read_trace(source: object) -> Trace:
             "Expected an MCMC that has run, an ArviZ trace, or the path of a saved trace or a "
             f"checkpoint, not {type(source).__name__}."
         )
-    path = Path(source).expanduser()
+    path = local_path(source)
     if not path.exists():
         raise FileNotFoundError(f"There is no netCDF file or checkpoint at {source}.")
     if path.is_dir() and not is_zarr_trace(path):
@@ -84,11 +85,7 @@ def _export(source: numpyro.infer.MCMC | Results) -> Trace:
         recording = read_recording(source, True)
     except ValueError:  # NumPyro's own MCMC does not always keep enough to recover the gradients.
         recording = read_recording(source, False)
-    dims = {}
-    if model := getattr(getattr(source, "sampler", None), "model", None):
-        sites = Model(model, *private.last_arguments(source)).survey.sites
-        dims = {name: site.dims for name, site in sites.items()}
-    return _labelled(recording, {}, dims)
+    return _labelled(recording, {}, {name: site.dims for name, site in model_sites(source).items()})
 
 
 def _labelled(
@@ -97,4 +94,6 @@ def _labelled(
     table = recording.tables["sampling"]
     draws = table.block(table.common_chains()).get("draws", {})
     shapes = {k: x.shape[2:] for k, x in draws.items()} | {k: x.shape for k, x in observed.items()}
-    return build_trace(recording, plain_groups(draws, observed, dims=fitting_dims(dims, shapes)))
+    names = names_of(recording, dims)
+    groups = plain_groups(draws, observed, names, dims=fitting_dims(dims, shapes))
+    return build_trace(recording, groups, names)

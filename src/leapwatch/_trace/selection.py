@@ -9,9 +9,9 @@ import numpy as np
 import xarray as xr
 
 from leapwatch._arguments import require_counts
-from leapwatch._trace.attributes import variable_name
+from leapwatch._trace.names import Names
 
-Names = str | Sequence[str] | None
+VarNames = str | Sequence[str] | None
 Coords = Mapping[str, Any] | None
 
 _NAMES_LISTED = 20
@@ -28,13 +28,14 @@ class Element(NamedTuple):
         return group[self.variable].isel(self.where).values
 
 
-def select_variables(group: xr.Dataset, var_names: Names) -> xr.Dataset:
+def select_variables(group: xr.Dataset, var_names: VarNames) -> xr.Dataset:
     """The named variables, or all but those named with a leading ``~``."""
     if var_names is None:
         return group
     known = list(map(str, group.data_vars))
     given = [var_names] if isinstance(var_names, str) else list(var_names)
-    names = [variable_name(str(name)) for name in given]
+    variable = Names.read(group.attrs).variable
+    names = [f"~{variable(n[1:])}" if n[:1] == "~" else variable(n) for n in map(str, given)]
     excluded = [name[1:] for name in names if name.startswith("~") and name not in known]
     wanted = [name for name in names if name in known or not name.startswith("~")]
     if unknown := [name for name in wanted + excluded if name not in known]:

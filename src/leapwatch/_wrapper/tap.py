@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from leapwatch._compat.jax import has_buffer_callback
 from leapwatch._timing import clock
 from leapwatch._timing.ticks import Compilations, Source, Ticks
 from leapwatch._timing.timing import Unit
@@ -50,8 +51,7 @@ def tap(inputs: PyTree, ticks: Ticks, *, plain: bool) -> None:
         for leaf in jax.tree.leaves(inputs)
         if is_traced(leaf) and leaf.size and jnp.issubdtype(leaf.dtype, jnp.floating)
     ]
-    # JAX cannot lower this kind of callback for a TPU.
-    if not leaves or jax.default_backend() == "tpu":
+    if not leaves or not has_buffer_callback():
         return
     in_loop, stepped = _surroundings()
     returned = False

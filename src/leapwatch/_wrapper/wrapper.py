@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import MethodType
@@ -22,14 +23,21 @@ from leapwatch._wrapper.tap import compiler_activity, is_traced, tap
 
 _driven: ContextVar[list["Wrapper"] | None] = ContextVar("driven", default=None)
 
+# NumPyro has one stack of handlers for all threads, so two models at once would mix their sites.
+_handlers = threading.RLock()
+
 
 @contextlib.contextmanager
-def untimed() -> Iterator[list["Wrapper"]]:
-    """Make wrappers add no ticks. Gives the list of those that get called meanwhile."""
+def tracing() -> Iterator[list["Wrapper"]]:
+    """Run or trace a model of the user's: in one thread at a time, with no wrapper ticking.
+
+    Gives the list of the wrappers that get called meanwhile.
+    """
     called: list[Wrapper] = []
     token = _driven.set(called)
     try:
-        yield called
+        with _handlers:
+            yield called
     finally:
         _driven.reset(token)
 

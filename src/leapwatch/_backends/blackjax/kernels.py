@@ -13,7 +13,9 @@ from blackjax.adaptation.mass_matrix import mass_matrix_adaptation
 from blackjax.adaptation.step_size import dual_averaging_adaptation
 from blackjax.adaptation.window_adaptation import build_schedule
 from blackjax.mcmc.integrators import IntegratorState
+from blackjax.mcmc.metrics import default_metric
 
+from leapwatch._compat.blackjax import start_mass_adaptation
 from leapwatch._driver import observations
 from leapwatch._driver.launch import Setup
 from leapwatch._driver.loop import Sampler
@@ -58,7 +60,7 @@ class Kernel:
 
     @property
     def is_hamiltonian(self) -> bool:
-        return self.algorithm in (blackjax.nuts, blackjax.hmc)
+        return self.algorithm in blackjax.hmc_family
 
     @property
     def max_depth(self) -> int | None:
@@ -102,7 +104,8 @@ class Kernel:
             defaults = {"step_size": 1.0, "inverse_mass_matrix": jnp.ones(size)}
             tuned = {k: jnp.asarray(self.parameters.get(k, v), float) for k, v in defaults.items()}
             (step_init, _, _), (mass_init, _, _) = self._adaptations(tuned)
-            adapting = step_init(tuned["step_size"]), mass_init(size, tuned["inverse_mass_matrix"])
+            mass = start_mass_adaptation(mass_init, tuned["inverse_mass_matrix"])
+            adapting = step_init(tuned["step_size"]), mass
         inner = self._build(tuned).init(position, keys[2])
         shapes = jax.eval_shape(self._move, keys[0], inner, tuned)[1]
         stats = jax.tree.map(jnp.zeros_like, shapes)
@@ -114,8 +117,15 @@ class Kernel:
     def _move(
         self, key: jax.Array, inner: ChainState, tuned: dict[str, jax.Array]
     ) -> tuple[Any, Any]:
-        inner, info = self._build(tuned).step(key, inner)
+        before, (inner, info) = inner, self._build(tuned).step(key, inner)
         stats = {ours: getattr(info, k) for k, ours in _STAT_NAMES.items() if hasattr(info, k)}
+        if "energy" in stats and hasattr(info, "is_accepted"):
+            # BlackJAX gives the proposal's energy even where the chain stayed at its start.
+            start = info.energy + jnp.log(info.acceptance_rate)
+            if tuned:
+                kinetic = default_metric(tuned["inverse_mass_matrix"]).kinetic_energy
+                start = kinetic(info.momentum) - before.logdensity
+            stats["energy"] = jnp.where(info.is_accepted, info.energy, start)
         if tuned:
             stats["step_size"] = tuned["step_size"]
         if self.max_depth is not None:

@@ -14,7 +14,7 @@ from numpyro.infer.mcmc import MCMCKernel
 from numpyro.infer.sa import SAState
 from numpyro.util import nested_attrgetter
 
-from leapwatch._compat.numpyro import is_plain_hmc, kernel_settings
+from leapwatch._compat.numpyro import is_plain_hmc, kernel_settings, potential_of
 from leapwatch._driver import observations
 from leapwatch._driver.loop import Sampler
 from leapwatch._model.trees import is_key, named_leaves
@@ -139,7 +139,9 @@ def as_sampler(
         return {**groups, **observe(moving_part(before), moving_part(after))}
 
     def fingerprint(state: ChainState, data: PyTree) -> Any:
-        return each_chain(lambda one: kernel.refresh(one, *arguments.given(data)))(state)
+        potential = potential_of(kernel, *arguments.given(data))
+        derive = jax.jacfwd if settings["forward_mode_differentiation"] else jax.grad
+        return each_chain(derive(lambda z: (potential(z),) * 2, has_aux=True))(state.z)
 
     unit, count = _counter(kernel, state)
     plain = is_plain_hmc(kernel)

@@ -18,7 +18,7 @@ from leapwatch._driver.recording import Recording, Schedule
 from leapwatch._model.model import Model
 from leapwatch._model.trees import named_leaves
 from leapwatch._types import Groups, Position, PyTree
-from leapwatch._wrapper.wrapper import Wrapper, untimed
+from leapwatch._wrapper.wrapper import Wrapper, tracing
 
 # NumPyro's names for the statistics that the trace has names of its own for.
 STAT_NAMES = {
@@ -42,7 +42,7 @@ def record_stock_run(mcmc: numpyro.infer.MCMC, selection: observations.Selection
     }
     has_gradient = hasattr(moving_part(mcmc.last_state), "z_grad")
     if selection and has_gradient:
-        with untimed():
+        with tracing():
             found = _gradients(mcmc, samples, extra, selection)
         groups.update(found, stats={**groups["stats"], **found["stats"]})
     else:
