@@ -13,11 +13,11 @@ import time
 from pathlib import Path
 
 import jax
-from memory import in_fresh_process
 from numpyro import infer
 
 import leapwatch as lw
 from benchmarks.harness import Table, paired_ratio, unseen_terminal
+from benchmarks.memory import in_fresh_process
 from benchmarks.workloads import (
     KEY,
     logistic,

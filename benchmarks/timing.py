@@ -8,11 +8,12 @@ import sys
 import time
 
 import jax
-from memory import in_fresh_process
+import jax.numpy as jnp
 from numpyro import infer
 
 import leapwatch as lw
 from benchmarks.harness import Table, in_turn, paired_ratio, seconds, unseen_terminal
+from benchmarks.memory import in_fresh_process
 from benchmarks.posteriors import eight_schools
 from benchmarks.workloads import (
     KEY,
@@ -75,6 +76,34 @@ def driver(table):
         cost = f"{lw.Estimate(truth, 0, 0, True)} gradient"
         table.row(f"reported ÷ bare loop's seconds per gradient, {cost}", reported, 0.9, 1.1)
         table.row(f"sampling with bar and gradients ÷ bare loop, {cost}", time_ratio, high=1.05)
+
+
+def drift(table):
+    """The final figure against the wall clock, where a gradient gets ten times as costly."""
+    y = recursion_data(2000)[0]
+
+    def smooth(x, passes):
+        def sweep(_, total):
+            return total + jax.lax.scan(lambda s, v: (jnp.tanh(s + v), None), x + total, y)[0]
+
+        return jax.lax.fori_loop(0, passes, sweep, 0.0)
+
+    def potential(x):
+        # The chain creeps up a slope, and the work grows for the last stretch of it.
+        work = smooth(jax.lax.stop_gradient(x), jnp.where(x > 0, 10, 1))
+        return -x + 1e-12 * work
+
+    fixed = {"adapt_step_size": False, "adapt_mass_matrix": False, "trajectory_length": None}
+    kernel = infer.HMC(potential_fn=potential, step_size=0.1, num_steps=10, **fixed)
+    mcmc = lw.MCMC(kernel, num_warmup=0, num_samples=10_000)
+    ratios = []
+    for _ in range(5):
+        wall = seconds(lambda: mcmc.run(KEY, init_params=-4600.0))
+        truth = (wall - mcmc.timing.init_seconds - mcmc.timing.compile_seconds) / 100_000
+        ratios.append(mcmc.timing.gradient.seconds / truth)
+    least, most = mcmc.timing.drift
+    table.row("the cost's drift: most ÷ least", most / least, low=8)
+    table.row("final figure ÷ wall time per gradient", statistics.median(ratios), 0.95, 1.05)
 
 
 def numpyros_bar(table):
@@ -189,7 +218,7 @@ def memory(table):
     table.row(figure, found["added"] / found["trace"], high=1.5)
 
 
-SECTIONS = (driver, numpyros_bar, compilations, wrapper, wrapper_under_numpyros_bar, memory)
+SECTIONS = (driver, drift, numpyros_bar, compilations, wrapper, wrapper_under_numpyros_bar, memory)
 
 if __name__ == "__main__":
     table = Table()

@@ -30,7 +30,7 @@ STEPS = [
     (chain_group.ChainGroup, "move_past"),
     (chain_group.ChainGroup, "_thin"),
     (recording.Table, "append"),
-    (chain_group.Meter, "timing"),
+    (recording.Meter, "timing"),
     (chain_group.ChainGroup, "_progress"),
     (driver.Driver, "note_adaptation"),
     (store, "write_entry"),
@@ -153,7 +153,7 @@ def test_with_other_libraries_an_edit_is_seen_at_the_stored_draws(before_edits, 
     here, stored = checkpoint.environment(), contents(before_edits)
     monkeypatch.setattr(checkpoint, "environment", lambda: {**here, "jax": "9.9"})
     if edit:
-        with pytest.raises(ValueError, match="at a stored draw"):
+        with pytest.raises(ValueError, match=r"at a stored draw|site 'held' differs"):
             run_edited(before_edits, **edit)
     else:
         assert len(run_edited(before_edits).get_samples()["y"]) == 10

@@ -34,7 +34,8 @@ def priced(fake_clock, monkeypatch):
             return chunk._replace(seconds=seconds)
 
         kernel = infer.HMC(potential_fn=bowl, num_steps=STEPS, trajectory_length=None)
-        options = {"progress_bar": False, "progress_rate": 10, **options}
+        # With a callback no chunk runs ahead, so only one thread moves the clock at a time.
+        options = {"progress_bar": False, "progress_rate": 10, "callbacks": id, **options}
         mcmc = lw.MCMC(kernel, num_warmup=200, num_samples=800, **options)
         with monkeypatch.context() as patch:
             patch.setattr(Loop, "advance", at_price)

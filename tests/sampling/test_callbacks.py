@@ -240,7 +240,7 @@ def test_an_error_in_mid_run_says_where_the_chain_was():
 
     def model():
         rate = numpyro.sample("rate", dist.LogNormal(0, 0.5))
-        frozen = jax.lax.stop_gradient(rate)
+        frozen = jax.lax.stop_gradient(jnp.asarray(rate))
         numpyro.factor("solver", 1e-9 * jax.pure_callback(refuse, frozen, frozen))
 
     fixed = {"adapt_step_size": False, "adapt_mass_matrix": False, "step_size": 0.2}

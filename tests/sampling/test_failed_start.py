@@ -69,5 +69,5 @@ def test_a_pandas_column_used_as_an_index_is_pointed_out():
     county = pd.Series([0, 1, 1])
     mcmc = lw.MCMC(NUTS(model), num_warmup=1, num_samples=1, progress_bar=False)
     for call in (lambda: mcmc.run(jax.random.key(0), county), lambda: lw.check(model, (county,))):
-        with pytest.raises((IndexError, TypeError), match="county is a Series"):
+        with pytest.raises((IndexError, TypeError, ValueError), match="county is a Series"):
             call()

@@ -119,10 +119,14 @@ def test_a_recompilation_in_mid_run_is_left_out_and_counted(loop):
     assert timing.compilations == 2
 
 
-def test_ticks_follow_a_doubling_and_even_a_hundredfold_rise(loop):
-    loop(3000, 1e-3)
-    assert loop(3000, 2e-3).gradient.seconds == pytest.approx(2e-3, rel=0.02)
-    assert loop(200, 0.2).gradient.seconds == pytest.approx(0.2, rel=0.02)
+def test_the_live_figure_follows_a_doubling_and_even_a_hundredfold_rise(fake_clock):
+    live = []
+    ticks = Ticks(Compilations(), live.append)
+    for gradients, seconds in [(3000, 1e-3), (3000, 2e-3), (200, 0.2)]:
+        for _ in range(gradients):
+            ticks.tick(GRADIENT)
+            fake_clock.advance(seconds)
+        assert live[-1].gradient.seconds == pytest.approx(seconds, rel=0.02)
 
 
 def test_a_pause_between_runs_is_no_gradient(loop, fake_clock):

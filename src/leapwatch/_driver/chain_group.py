@@ -7,12 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from leapwatch._check.elements import figures
 from leapwatch._driver.history import History
 from leapwatch._driver.launch import Job
 from leapwatch._driver.loop import UNLIMITED, Chunk, Plan
 from leapwatch._driver.recording import COUNT_NAMES, Recording, Tally
-from leapwatch._report.phrases import which_chains
+from leapwatch._report.phrases import figures, which_chains
 from leapwatch._report.text import printable
 from leapwatch._timing.progress import Progress
 from leapwatch._timing.timing import Phase
@@ -41,7 +40,6 @@ class ChainGroup:
         self._target = min(CHUNK_SECONDS + _SECONDS_PER_CHAIN * (size or 0), _MAX_CHUNK_SECONDS)
         self.budget = 1
         self._useful = self._computed = 0
-        self._meters = [recording.meter(chain) for chain in self.chains]
         for tally in self._tallies:
             tally.timing = dataclasses.replace(
                 tally.timing,
@@ -57,6 +55,7 @@ class ChainGroup:
         if not recording.states_lost:
             self.history.pin(self.iteration, self._state)
         self._warm_up()
+        self._meters = [recording.meter(chain) for chain in self.chains]
 
     @property
     def _tallies(self) -> list[Tally]:
