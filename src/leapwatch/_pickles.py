@@ -21,6 +21,8 @@ _CLASSES = {
     ("_benchmark.alternatives", "_measure.bench.alternatives"): "Alternative",
     ("_benchmark.result", "_explain.benchmark_result"): "Benchmark",
     ("_benchmark.sites", "_measure.bench.sites"): "SiteCost",
+    ("_benchmark.operations", ""): "OperationCost",
+    ("_diagnose.reparam", ""): "Standardise",
     ("_display.wrapper_line", "_show.wrapper_line"): "WrapperLine",
     ("_driver.history", "_measure.history"): "History",
     ("_driver.loop_cache", "_measure.loop_cache"): "LoopCache",
@@ -72,7 +74,7 @@ def _find(tag: str) -> Any:
 
 def _register_first_modules() -> None:
     for _, old in _CLASSES:
-        parts = old.split(".")
+        parts = old.split(".") if old else []
         for depth in range(len(parts)):
             module = ModuleType(".".join(["leapwatch", *parts[: depth + 1]]))
             vars(module).update(__path__=[], __getattr__=_find)

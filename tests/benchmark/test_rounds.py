@@ -120,3 +120,11 @@ def test_a_terminal_gets_one_line_that_is_cleared(monkeypatch, fake_clock):
 @pytest.mark.parametrize("stream", [Terminal, io.StringIO])
 def test_a_disabled_bar_prints_nothing(monkeypatch, fake_clock, stream):
     assert show(monkeypatch, fake_clock, stream(), 20, enabled=False) == ""
+
+
+def test_a_delayed_bar_is_silent_for_quick_work_and_then_names_the_stage(capsys):
+    with TaskBar("diagnose", 2, delay=600) as bar:
+        bar.stage("reading")
+        assert capsys.readouterr().err == ""
+        bar._timer.function()
+    assert "1/2 reading" in capsys.readouterr().err

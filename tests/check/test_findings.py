@@ -1,3 +1,4 @@
+import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,8 +21,21 @@ SOME_FAULTY = (
     *("regression", "negative_count", "half_masked", "full_cover", "zero_error"),
     *("log_temperature", "signed_scale", "masked_sqrt", "wrong_rule", "counted_from_one"),
     *("timestamps", "huge_constant", "huge_counts", "clock", "unrolled_filter"),
+    *("column_against_row", "column_in_the_mean", "sudden_switch", "parameter_as_index"),
+    *("rounded_probabilities", "clipped_rate", "separable", "safety_bound", "raw_income"),
+    *("raw_year", "fine_staircase"),
 )
-SOME_SOUND = ("centred_schools", "masked", "state_space", "enumerated", "jump", "vague_poisson")
+SOME_SOUND = (
+    "centred_schools",
+    "masked",
+    "state_space",
+    "enumerated",
+    "jump",
+    "vague_poisson",
+    "replicates",
+    "flat_but_proper",
+    "flat_hierarchy",
+)
 
 
 def check(name, **options):
@@ -38,7 +52,11 @@ def test_the_only_finding_has_the_right_kind_site_and_element(name):
     case, report = FAULTY[name], check(name)
     assert case.is_answered_by(report), report
     assert len(report.findings) == 1, report
-    assert report.bottleneck == ("compile" if case.kind == "compile" else "code")
+    assert report.bottleneck == {
+        "compile": "compile",
+        "scale": "geometry",
+        "correlation": "geometry",
+    }.get(case.kind, "code")
     for words in case.says:
         assert words in report.findings[0].message
 
@@ -213,9 +231,46 @@ def test_a_handler_round_the_model_is_kept():
 )
 def test_check_at_looks_only_at_the_positions_given(name, positions, expected):
     case = FAULTY[name]
-    assert kinds(check_at(case.model, case.args, {}, positions)) == expected
+    assert kinds(check_at(Target(case.model, case.args, {}), positions)) == expected
 
 
 def test_check_at_names_a_missing_site():
     with pytest.raises(ValueError, match="level"):
-        check_at(FAULTY["wrong_rule"].model, (X, Y), {}, {"bend": [1.0]})
+        check_at(Target(FAULTY["wrong_rule"].model, (X, Y), {}), {"bend": [1.0]})
+
+
+def test_a_solvers_own_loops_are_not_the_users():
+    def model():
+        rate = sample("rate", dist.LogNormal())
+        term = diffrax.ODETerm(lambda t, y, _: -rate * y)
+        steps = diffrax.PIDController(1e-3, 1e-5)
+        found = diffrax.diffeqsolve(
+            term, diffrax.Dopri8(), 0, 1, 0.1, 1.0, stepsize_controller=steps
+        )
+        sample("y", dist.Normal(found.ys[0], 0.1), obs=0.5)
+
+    target = Target(model, (), {})
+    assert program_size(target) > 500
+    assert large_program(target, program_size(target)) is None
+
+
+@pytest.mark.parametrize("folder", ["site-packages", "dist-packages"])
+def test_an_installed_library_is_not_the_users_code(folder):
+    library = {"jnp": jnp}
+    exec(compile("def root(x): return jnp.sqrt(x)", f"/lib/{folder}/tool/a.py", "exec"), library)
+
+    def model():
+        sample("y", dist.Normal(library["root"](-1 - sample("x", dist.Normal()) ** 2)), obs=0.0)
+
+    assert "a.py" not in lw.check(model).findings[0].message
+
+
+def test_a_kernel_matrix_is_given_jitter_and_no_lkj_prior():
+    def model():
+        reach = sample("reach", dist.LogNormal(3, 0.1))
+        kernel = jnp.exp(-(((X[:, None] - X) / (5 + reach)) ** 2))
+        sample("y", dist.Normal(jnp.linalg.cholesky(kernel) @ np.ones(12)), obs=Y)
+
+    message = lw.check(model).findings[0].message
+    assert "jitter" in message
+    assert "LKJ" not in message

@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -79,7 +80,7 @@ def test_a_mask_does_not_excuse_a_nan_predictor():
 
     (finding,) = lw.check(model, (HOLED,)).findings
     assert (finding.kind, finding.index) == ("bad-data", (5,))
-    assert "A mask is not enough" in finding.message
+    assert re.search("A mask is not enough|masked value is still multiplied", finding.message)
 
 
 def far_fault():

@@ -52,7 +52,7 @@ def ridge_run(folder):
 
 
 def cost(mcmc):
-    return float(lw.diagnose(lw.to_arviz(mcmc)).summary[1].split()[-5].replace(",", ""))
+    return float(lw.diagnose(lw.to_arviz(mcmc)).summary[2].split()[-5].replace(",", ""))
 
 
 def test_every_source_gives_the_same_findings(ridge_run, folder):
@@ -73,7 +73,7 @@ def test_every_source_gives_the_same_findings(ridge_run, folder):
             plt.close(figure)
         report = lw.diagnose(source)
         assert list(map(str, report.findings)) == list(map(str, expected.findings))
-        assert report.summary[1:3] == expected.summary[1:3]
+        assert report.summary[2:4] == expected.summary[2:4]
         assert "the model's code" in report.summary[-1]
     assert list(lw.gradient_summary(ridge_run, SECOND).index) == [SECOND]
 

@@ -1,5 +1,6 @@
 """Each finding of `diagnose`, on traces whose faults are put there by hand."""
 
+import re
 import tracemalloc
 
 import numpy as np
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import leapwatch as lw
+from leapwatch._compat.arviz import groups_of, make_trace
 from tests.models.traces import hierarchy, kinds, normal, ridge, slow, text, timing, trace
 
 SHAPE = (4, 300)
@@ -30,8 +32,8 @@ def test_a_healthy_run_has_no_findings_and_no_bottleneck():
 def test_the_report_opens_with_the_time_and_the_product():
     x = {"x": np.repeat(normal(np.eye(1), draws=75)[0]["x"], 4, axis=1)}
     report = lw.diagnose(trace(x, stats=steps(10), timing=timing(5e-6, sampling=3)))
-    assert report.summary[0] == "4.0 s in all: compiling 1.0 s, sampling 3.0 s."
-    total, _, _, _, _, _, each, _, _, _, _, count = report.summary[1].split()[:12]
+    assert report.summary[1] == "4.0 s in all: compiling 1.0 s, sampling 3.0 s."
+    total, _, _, _, _, _, each, _, _, _, _, count = report.summary[2].split()[:12]
     assert (each, float(total)) == ("5.0", pytest.approx(5 * float(count), rel=0.02))
     assert float(count) == pytest.approx(40, rel=0.25)
 
@@ -270,7 +272,7 @@ def test_thinned_out_divergences_and_gradients_are_counted():
     stats = {"n_divergences": np.ones(SHAPE, int), "diverging": np.zeros(SHAPE, bool)}
     report = lw.diagnose(trace(*normal(np.eye(2)), stats=stats | steps(100), thinning=10))
     assert "1,200 transitions diverged (10%)" in text(report)
-    assert float(report.summary[0].split()[0].replace(",", "")) == pytest.approx(1000, rel=0.2)
+    assert float(report.summary[1].split()[0].replace(",", "")) == pytest.approx(1000, rel=0.2)
 
 
 @pytest.mark.parametrize(
@@ -377,3 +379,78 @@ def test_the_table_selects_sites_and_names_those_it_has():
         lw.gradient_summary(source, "z")
     with pytest.raises(ValueError, match="no gradients"):
         lw.gradient_summary(trace(normal(np.eye(1))[0]))
+
+
+def test_the_report_opens_with_whether_the_draws_can_be_trusted():
+    good = lw.diagnose(trace(*normal(np.eye(3))))
+    assert (good.trustworthy, good.summary[0]) == (True, "The draws can be trusted.")
+    assert lw.diagnose(trace(*normal(np.eye(3), draws=20))).trustworthy is None
+    assert lw.diagnose(trace(*normal(ridge(), ABC))).trustworthy
+
+
+def test_a_low_ess_is_distrusted_whatever_the_bottleneck():
+    x = slow(0.7)
+    report = lw.diagnose(trace({"a": x}, {"a": -x}, timing=timing(1e-6, compile=60)))
+    assert (report.trustworthy, report.bottleneck) == (False, "compile")
+    assert re.match(r"Do not trust these draws: .*bulk ESS of .a. is \d+, where 400", text(report))
+
+
+def test_chains_that_differ_a_little_are_distrusted():
+    x, _ = normal(np.eye(1), "a", draws=3000)
+    x["a"][0] *= 1.5
+    assert 'R-hat is 1.02 for "a"' in lw.diagnose(trace(x)).summary[0]
+
+
+def test_an_energy_that_hardly_moves_is_a_finding_and_a_doubt():
+    x, g = normal(np.eye(3), ABC, draws=3000)
+    energy = np.apply_along_axis(np.convolve, 1, x["b"], np.ones(9), "same")
+    report = lw.diagnose(trace(x, g, stats={"energy": energy}))
+    assert [(f.kind, f.sites) for f in report.findings] == [("low-energy", ("b",))]
+    assert report.trustworthy is False
+
+
+def test_a_curved_ridge_is_promised_no_dense_mass():
+    a, z = np.random.default_rng(0).normal(size=(2, *SHAPE))
+    x = {"a": a, "b": a + 0.1 * a**2 + 0.003 * z}
+    g = {"a": (1 + 0.2 * a) * z / 0.003 - a, "b": -z / 0.003}
+    report = lw.diagnose(trace(x, g))
+    assert "curved" in text(report)
+    assert not any(finding.fix for finding in report.findings)
+
+
+def test_a_jump_that_biases_the_gradients_gets_no_deeper_trees():
+    x, g = normal(np.eye(3))
+    stats = {"reached_max_treedepth": np.ones(SHAPE, bool)}
+    assert kinds(lw.diagnose(trace(x, {"x": g["x"] + [0, 0, 1]}, stats=stats))) == ["bias"]
+
+
+def test_divergences_of_chains_lost_through_bad_scaling_come_after_their_cause():
+    x = {"a": 1e3 * slow(0.99), "b": slow(0.1, seed=1)}
+    g = {"a": -x["a"] / 1e6, "b": -x["b"]}
+    report = lw.diagnose(trace(x, g, mass=each_chain(a=1, b=1), stats={"diverging": x["b"] > 2}))
+    assert kinds(report) == ["scale", "divergences"]
+    assert "Cure the scale finding first" in text(report)
+
+
+def test_a_position_is_quoted_in_the_users_units():
+    x, g = normal(np.eye(1), "a")
+    x["a"] = 0.01 * x["a"] + np.log([[5], [5], [70], [70]])
+    groups = groups_of(trace(x, g))
+    groups["posterior"] = np.exp(groups["posterior"])
+    assert "are 5, 5, 70 and 70" in text(lw.diagnose(make_trace(groups, {})))
+
+
+def test_without_a_model_a_cause_is_called_a_guess():
+    assert "A guess" in lw.diagnose(trace(*hierarchy())).findings[0].message
+    x = (1e12 * np.cumsum(np.abs(slow(0)), axis=1)).astype(np.float32)
+    report = lw.diagnose(trace({"a": x}, {"a": 0 * x}))
+    assert report.findings[0].kind == "improper"
+    assert "A guess" in text(report)
+    assert "enable_x64" not in text(report)
+
+
+def test_among_very_many_parameters_the_one_that_mixes_badly_is_still_measured(monkeypatch):
+    monkeypatch.setattr("leapwatch._geometry.mixing._MOST_COLUMNS", 10)
+    x = np.random.default_rng(0).normal(size=(*SHAPE, 500))
+    x[..., 321] = slow(0.97)
+    assert lw.diagnose(trace({"x": x})).findings[0].index == (321,)

@@ -503,3 +503,99 @@ def round_robin(wins):
         for away in range(home):
             total += wins[home, away] * jax.nn.log_sigmoid(skill[home] - skill[away])
     numpyro.factor("games", total)
+
+
+# Finite, smooth, and still wrong or slow.
+
+
+@faulty("broadcast", "y", None, X, Y[:, None], says=("144 terms", "ravel"))
+def column_against_row(x, y):
+    level, tilt = sample("level", dist.Normal(0, 5)), sample("tilt", dist.Normal(0, 5))
+    with numpyro.plate("row", len(x)):
+        sample("y", dist.Normal(level + tilt * x, sample("noise", dist.HalfNormal(2))), obs=y)
+
+
+@faulty("broadcast", "y", None, X[:, None], Y, says=("counts 12 times",))
+def column_in_the_mean(x, y):
+    sample("y", dist.Normal(sample("tilt", dist.Normal()) * x + np.zeros(12), 1), obs=y)
+
+
+@sound(np.stack([Y, Y + 0.1, Y - 0.2]))
+def replicates(y):
+    sample("y", dist.Normal(sample("means", dist.Normal(0, 3).expand([12])), 1), obs=y)
+
+
+DAYS = np.arange(80.0)
+
+
+@faulty("no-gradient", "day", None, 1.5 * (DAYS > 50) + np.resize(NOISE, 80), says=("day < DAYS",))
+def sudden_switch(y):
+    day, rise = sample("day", dist.Uniform(0, 80)), sample("rise", dist.Normal(0, 3))
+    sample("y", dist.Normal(jnp.where(day < DAYS, rise, 0), 1), obs=y)
+
+
+@faulty("no-gradient", "lag", None, Y, says=("astype",))
+def parameter_as_index(y):
+    lag = sample("lag", dist.Uniform(0, 11))
+    sample("y", dist.Normal(jnp.asarray(X)[lag.astype(int)], 1), obs=y)
+
+
+RAW = 2500 * np.random.default_rng(1).normal(size=(200, 2))
+BOUGHT = (np.random.default_rng(2).logistic(size=200) < RAW @ [5e-4, -3e-4]).astype(int)
+
+
+@faulty("saturated", "y", None, RAW, BOUGHT, says=("logits=",))
+def rounded_probabilities(x, y):
+    weights = sample("weights", dist.Normal(0, 5).expand([2]))
+    sample("y", dist.Bernoulli(probs=jax.nn.sigmoid(x @ weights)), obs=y)
+
+
+@faulty("saturated", "y", None, 40 + COUNTS, says=("jnp.clip",))
+def clipped_rate(y):
+    sample("y", dist.Poisson(jnp.clip(sample("rate", dist.Normal(40, 30)), 5, 90)), obs=y)
+
+
+FLAT = dist.ImproperUniform(dist.constraints.real, (), ())
+
+
+@faulty("improper", "tilt", None, X, (X > 0.3).astype(int), says=("proper prior",))
+def separable(x, y):
+    sample("y", dist.Bernoulli(logits=sample("level", FLAT) + sample("tilt", FLAT) * x), obs=y)
+
+
+@sound(X, Y)
+def flat_but_proper(x, y):
+    noise = sample("noise", dist.ImproperUniform(dist.constraints.positive, (), ()))
+    sample("y", dist.Normal(sample("level", FLAT) + sample("tilt", FLAT) * x, noise), obs=y)
+
+
+@sound(*SCHOOLS)
+def flat_hierarchy(sigma, y):
+    tau = sample("tau", dist.ImproperUniform(dist.constraints.positive, (), ()))
+    theta = sample("theta", dist.Normal(sample("mu", FLAT), tau).expand([8]))
+    sample("y", dist.Normal(theta, sigma), obs=y)
+
+
+@faulty("bad-init", "height", None, X + 2, 3 * np.exp(-X - 2), says=("init_to_median",))
+def safety_bound(t, y):
+    height, rate = (
+        sample(name, dist.TruncatedNormal(2, 3, low=0, high=1e10)) for name in ("height", "rate")
+    )
+    sample("y", dist.Normal(height * jnp.exp(-rate * t), 0.1), obs=y)
+
+
+@faulty("scale", "weights", (1,), RAW * [4e-4, 20], BOUGHT, says=("Standardise",))
+def raw_income(x, y):
+    sample("y", dist.Bernoulli(logits=x @ sample("weights", dist.Normal(0, 5).expand([2]))), obs=y)
+
+
+@faulty("correlation", "per_year", None, 2015 + X, Y, says=("ridge",))
+def raw_year(year, y):
+    start, per_year = sample("start", dist.Normal(0, 1e5)), sample("per_year", dist.Normal(0, 50))
+    sample("y", dist.Normal(start + per_year * year, 1), obs=y)
+
+
+@faulty("wrong-gradient", "level", None, Y, says=("cause is unknown",))
+def fine_staircase(y):
+    level = sample("level", dist.Normal())
+    sample("y", dist.Normal(level + (level * 1e6).astype(int) / 1e6, 1), obs=y)

@@ -16,6 +16,7 @@ from numpyro.infer.reparam import LocScaleReparam
 
 import leapwatch as lw
 from leapwatch._compat.jax import enable_x64
+from tests.models import check
 
 
 @dataclass(frozen=True)
@@ -70,14 +71,11 @@ class Case:
 
     def following(self, finding):
         """The same case, with the finding's advice taken."""
+        if finding.reparam:
+            return replace(self, model=handlers.reparam(self.model, finding.reparam))
         if finding.fix:
             return replace(self, options={**self.options, **finding.fix}, starts=None)
         return self.cure(self, finding)
-
-
-def non_centred(case, finding):
-    config = {finding.sites[0]: LocScaleReparam(0)}
-    return replace(case, model=handlers.reparam(case.model, config))
 
 
 def in_float64(case, finding):
@@ -234,6 +232,83 @@ def threshold(smooth=False):
     sample("alarm", dist.Bernoulli(0.2 + 0.6 * above), obs=1)
 
 
+def tide(step, error, centred):
+    """A random walk that is seen with an error, written either way."""
+    seen = np.cumsum(step * noise(50, 90)) + error * noise(51, 90)
+    drift = sample("drift", dist.HalfNormal(0.5))
+    if centred:
+        level = sample("level", dist.GaussianRandomWalk(drift, 90))
+    else:
+        level = jnp.cumsum(drift * sample("steps", dist.Normal().expand([90])))
+    sample("seen", dist.Normal(level, error), obs=seen)
+
+
+def quiz():
+    skill = noise(52, 50)
+    right = noise(53, 16, 50) < 0.6 * np.exp(0.1 * noise(54, 16, 1)) * skill
+    centre, spread = sample("centre", dist.Normal()), sample("spread", dist.HalfNormal())
+    sharpness = sample("sharpness", dist.LogNormal(centre, spread).expand([16, 1]))
+    skills = sample("skill", dist.Normal().expand([50]))
+    sample("right", dist.Bernoulli(logits=sharpness * skills), obs=right.astype(int))
+
+
+def smooth_field():
+    places = np.linspace(0, 1, 12)
+    shape = np.exp(-np.abs(places[:, None] - places) / 0.3)
+    height = sample("height", dist.HalfNormal())
+    field = sample("field", dist.MultivariateNormal(np.zeros(12), height**2 * shape))
+    sample("y", dist.Normal(field, 1), obs=noise(55, 12))
+
+
+def heavy_tailed_groups():
+    width = sample("width", dist.HalfNormal(2))
+    effect = sample("effect", dist.StudentT(5, 0, width).expand([10]))
+    sample("y", dist.Normal(effect, 2), obs=2 * noise(56, 10))
+
+
+def well_measured_groups(centred=False):
+    mean, spread = sample("mean", dist.Normal(0, 5)), sample("spread", dist.HalfNormal(3))
+    if centred:
+        effect = sample("effect", dist.Normal(mean, spread).expand([12]))
+    else:
+        effect = mean + spread * sample("z", dist.Normal().expand([12]))
+    sample("y", dist.Normal(effect, 0.05), obs=2 * noise(57, 12))
+
+
+def detectors(merged=False):
+    if merged:
+        signal = sample("signal", dist.Normal(0, 4).expand([5]))
+    else:
+        source = sample("source", dist.HalfNormal(2))
+        signal = source * sample("response", dist.Normal(0, 2).expand([5]))
+    sample("y", dist.Normal(signal, 0.3), obs=2 + 0.5 * noise(58, 5) + 0.3 * noise(59, 50, 5))
+
+
+def factors(triangular=False):
+    loadings = sample("loadings", dist.Normal().expand([6, 2]))
+    if triangular:
+        loadings = jnp.tril(loadings, -1) + np.eye(6, 2) * sample(
+            "lead", dist.LogNormal().expand([2])
+        )
+    truth = np.array([[1.5, 0], [0.3, 1.2], [1, 1], [-1, 0.8], [0.5, -1], [1, 0.2]])
+    y = noise(60, 300, 2) @ truth.T + 0.5 * noise(61, 300, 6)
+    sample("y", dist.LowRankMultivariateNormal(np.zeros(6), loadings, np.full(6, 0.25)), obs=y)
+
+
+def sparse_logistic():
+    x = noise(62, 50, 25)
+    overall = sample("overall", dist.HalfCauchy(0.1))
+    local = sample("local", dist.HalfCauchy(1).expand([25]))
+    beta = overall * local * sample("z", dist.Normal().expand([25]))
+    y = 1.8 * noise(63, 50) < 3 * (x[:, 0] - x[:, 1])
+    sample("y", dist.Bernoulli(logits=x @ beta), obs=y.astype(int))
+
+
+def from_check(name, cure=None):
+    case = check.FAULTY[name]
+    return Case(case.model, case.kind, (case.site,), args=case.args, cure=cure, chains=2)
+
+
 MEDIAN = {"init_strategy": init_to_median}
 FAULTY = {
     "spike": Case(spike, "stuck-chain", ("x",), starts={"x": np.array([8.0, 7.0, 0.0, 9.0])}),
@@ -244,8 +319,25 @@ FAULTY = {
     "weighing": Case(weighing, "precision", ("mass",), MEDIAN, in_float64, from_trace=True),
     "trend": Case(trend, "correlation", ("intercept", "slope")),
     "crossed effects": Case(crossed_effects, "correlation", ("rows", "columns")),
-    "Neal's funnel": Case(neal, "funnel", ("x",), cure=non_centred),
-    "centred schools": Case(schools, "funnel", ("theta",), cure=non_centred),
+    "Neal's funnel": Case(neal, "funnel", ("x",)),
+    "centred schools": Case(schools, "funnel", ("theta",)),
+    "centred walk": Case(partial(tide, 0.03, 1, centred=True), "funnel", ("level",)),
+    "non-centred walk": Case(
+        partial(tide, 0.3, 0.03, centred=False), "funnel", ("steps",), cure=rewritten(centred=True)
+    ),
+    "log-normal slopes": Case(quiz, "funnel", ("sharpness",)),
+    "smooth field": Case(smooth_field, "funnel", ("field",)),
+    "heavy-tailed groups": Case(heavy_tailed_groups, "funnel", ("effect",)),
+    "well-measured groups": Case(
+        well_measured_groups, "funnel", ("z",), cure=rewritten(centred=True)
+    ),
+    "detectors": Case(detectors, "unidentified", ("source",), cure=rewritten(merged=True)),
+    "factors": Case(factors, "unidentified", ("loadings",), cure=rewritten(triangular=True)),
+    "horseshoe": Case(sparse_logistic, "divergences"),
+    "column against row": from_check("column_against_row"),
+    "sudden switch": from_check("sudden_switch"),
+    "rounded probabilities": from_check("rounded_probabilities"),
+    "separable": replace(from_check("separable"), sites=("level", "tilt")),
     "income": Case(income, "scale", ("per_dollar",)),
     "mixed units": Case(mixed_units, "scale", ("grams",), {"adapt_mass_matrix": False}),
     "regularised ridge": Case(tiny_ridge, "scale", ("beta",), {"dense_mass": True, **MEDIAN}),
@@ -435,7 +527,7 @@ HELD_OUT = {
     ),
     "northing": Case(northing, "precision", ("metres",), MEDIAN, in_float64, from_trace=True),
     "saturation": Case(saturation, "correlation", ("top", "half")),
-    "clinics": Case(clinics, "funnel", ("effect",), cure=non_centred),
+    "clinics": Case(clinics, "funnel", ("effect",)),
     "decay": Case(decay, "scale", ("rate",), MEDIAN),
     "separated": Case(separated, "divergences", ("slope",)),
     "smooth curve": Case(smooth_curve, "max-depth", (), {"max_tree_depth": 3}),

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import matplotlib
 import matplotlib.pyplot as plt
+import nbclient
+import nbformat
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -19,6 +21,8 @@ from leapwatch._plots.api import plot_gradient_norm, plot_gradients, plot_timing
 from leapwatch._replay.api import replay
 from leapwatch._report.text import duration
 from leapwatch._timing.storage import timing_to_json
+from tests import ROOT
+from tests.models import traces
 
 ODD = r"a<b&$\nope$"
 WARMUP, DRAWS, THINNING = 40, 60, 2
@@ -283,7 +287,7 @@ def test_what_a_plot_lacks_is_named(mcmc, trace, groups):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
-    with pytest.raises(TypeError, match="or a trace, not dict"):
+    with pytest.raises(TypeError, match="or a checkpoint, not dict"):
         plot_gradients({})
 
 
@@ -292,3 +296,47 @@ def test_missing_matplotlib_names_the_extra(monkeypatch, trace, plot):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match=r"leapwatch\[plot\]"):
         plot(trace)
+
+
+def test_by_default_the_blamed_sites_are_shown_and_a_funnel_against_its_scale():
+    x, g = traces.hierarchy(size=2)
+    more = traces.normal(np.eye(1), ["other"], seed=5)
+    figure = plot_gradients(traces.trace(more[0] | x, more[1] | g))
+    titles = [axes.get_title() for axes in figure.axes]
+    assert titles[0] == "Funnel"
+    assert "other" not in titles
+    assert (figure.axes[0].get_xlabel(), figure.axes[0].get_ylabel()) == (
+        "unconstrained log_tau",
+        "theta[0]",
+    )
+
+
+def test_a_long_run_is_drawn_with_few_points_and_early_warmup_flattens_nothing():
+    x, g = traces.normal(np.eye(1), "a", chains=2, draws=100_000)
+    norms = np.abs(g["a"]) + 1
+    norms[1, 77_777] = 15
+    groups = groups_of(traces.trace(x, g, stats={"gradient_norm": norms}))
+    groups["warmup_sample_stats"] = traces.dataset(
+        {"gradient_norm": np.tile(np.r_[1e12, np.ones(99)], (2, 1))}
+    )
+    source = make_trace(groups, {})
+    assert len(plot_gradients(source).axes[0].collections[0].get_offsets()) <= 8000
+    axes = plot_gradient_norm(source).axes[1]
+    assert max(len(line.get_ydata()) for line in axes.lines) <= 4000
+    assert max(line.get_ydata().max(initial=0) for line in axes.lines[2:]) == 15
+    assert axes.get_ylim()[1] < 20
+
+
+def test_a_notebook_shows_a_figure_once_whether_or_not_it_is_the_cells_value(monkeypatch):
+    monkeypatch.delenv("MPLBACKEND")
+    setup = "import leapwatch as lw, numpy; from tests.models.traces import *; t = trace(*normal([[1]]))"
+    cells = [
+        f"{setup}\nlw.plot_gradients(t)",
+        "lw.plot_gradients(t)",
+        "figure = lw.plot_gradients(t)",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    nbclient.execute(notebook, cwd=ROOT)
+    assert [
+        sum("image/png" in out.get("data", ()) for out in cell.outputs) for cell in notebook.cells
+    ] == [1, 1, 1]

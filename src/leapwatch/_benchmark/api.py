@@ -10,6 +10,7 @@ from numpyro.infer import init_to_uniform
 
 from leapwatch._arguments import require_counts, require_model
 from leapwatch._benchmark.alternatives import time_alternatives
+from leapwatch._benchmark.operations import slow_operation, time_operations
 from leapwatch._benchmark.passes import time_passes
 from leapwatch._benchmark.programs import Mode
 from leapwatch._benchmark.result import Benchmark
@@ -19,6 +20,7 @@ from leapwatch._benchmark.subject import Subject, from_density, from_model
 from leapwatch._benchmark.variants import AXES, environment, variants
 from leapwatch._benchmark.verdicts import slow_backward
 from leapwatch._display.task_bar import TaskBar
+from leapwatch._model.model import Model
 from leapwatch._types import InitStrategy, Kwargs, ModelFn, PyTree
 from leapwatch._wrapper.wrapper import tracing
 
@@ -53,7 +55,7 @@ def benchmark(
             many as the estimate needs to settle, within ``seconds``.
         cold_rounds: How many rounds to run first and leave out.
         seconds: The time budget for measuring each figure, compilation apart.
-        by_site: Whether to find the cost of each of a model's sites, at one compilation each.
+        by_site: Whether to find the cost of each site and of the heaviest operations.
         compare: Alternatives to time: any of ``"mode"``, ``"precision"`` and ``"device"``.
         versions: Other versions of ``model`` to time, by name. They get the same arguments.
         progress_bar: Whether to show progress on stderr.
@@ -78,7 +80,7 @@ def benchmark(
             return from_model(function, args, kwargs, init_strategy, forward)
         return from_density(function, args, kwargs, position)
 
-    sites, rows = [], []
+    sites, operations, rows = [], [], []
     with tracing(), TaskBar("benchmark", 2 + by_site + comparing, progress_bar) as bar:
         bar.stage("initialising")
         subject = build(model)
@@ -87,6 +89,11 @@ def benchmark(
         if by_site:
             bar.stage("cost by site")
             sites = time_sites(subject, mode, budget, bar.say)
+            bar.say("operations")
+            whole = passes.gradient.estimate
+            operations = time_operations(
+                Model(model, args, kwargs), subject.position, whole, forward
+            )
         if comparing:
             bar.stage("alternatives")
             builders = {name: partial(build, version) for name, version in versions.items()}
@@ -110,7 +117,11 @@ def benchmark(
         environment=environment(),
         sites=tuple(sites),
         alternatives=tuple(rows),
-        findings=slow_backward(value, gradient, sites, dimension, forward),
+        findings=(
+            *slow_backward(value, gradient, sites, dimension, forward),
+            *filter(None, [slow_operation(operations)]),
+        ),
+        operations=tuple(operations),
     )
 
 

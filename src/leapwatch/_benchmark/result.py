@@ -8,6 +8,7 @@ from typing import Any
 
 from leapwatch._benchmark import table as benchmark_table
 from leapwatch._benchmark.alternatives import Alternative
+from leapwatch._benchmark.operations import OperationCost
 from leapwatch._benchmark.rounds import difference
 from leapwatch._benchmark.sites import SiteCost
 from leapwatch._benchmark.verdicts import pick_winner
@@ -39,7 +40,8 @@ class Benchmark:
         environment: The device and the libraries' versions.
         sites: The cost by site, costliest first.
         alternatives: The rows of the comparison, led by the model as given.
-        findings: A ``slow-backward`` finding, or none.
+        findings: Any ``slow-backward`` and ``slow-operation`` findings.
+        operations: The lines whose heavy operations cost most, if the gradient takes over 50 µs.
     """
 
     value: Estimate
@@ -57,6 +59,7 @@ class Benchmark:
     sites: tuple[SiteCost, ...] = ()
     alternatives: tuple[Alternative, ...] = ()
     findings: tuple[Finding, ...] = ()
+    operations: tuple[OperationCost, ...] = ()
 
     @property
     def backward(self) -> Estimate:

@@ -61,6 +61,11 @@ def _sites(result: "Benchmark") -> Section:
     yield "Each term is timed alone. Work that several terms need counts in each of them."
 
 
+def _operations(result: "Benchmark") -> Section:
+    rows = [(", ".join(row.operations), row.line, f"{row.share:.0%}") for row in result.operations]
+    yield [("operations", "line", "share"), *rows]
+
+
 def _alternatives(result: "Benchmark") -> Section:
     first = result.alternatives[0].gradient
     table: Rows = [("alternative", "gradient", "÷ first", "compiling", "status")]
@@ -80,6 +85,8 @@ def _sections(result: "Benchmark") -> Iterator[Section]:
     yield _passes(result)
     if result.sites:
         yield _sites(result)
+    if result.operations:
+        yield _operations(result)
     if result.alternatives:
         yield _alternatives(result)
     if result.findings:

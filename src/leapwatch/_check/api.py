@@ -12,21 +12,30 @@ from numpyro.infer import init_to_sample, init_to_uniform
 from leapwatch._arguments import require_key, require_model
 from leapwatch._check import data
 from leapwatch._check.climb import climb
+from leapwatch._check.curvature import stiffness
 from leapwatch._check.derivatives import wrong_gradients
 from leapwatch._check.gradients import nonfinite_gradient
+from leapwatch._check.improper import improper
 from leapwatch._check.points import Values, draw_points, flat_positions, given_positions
 from leapwatch._check.precision import coarse_floats
+from leapwatch._check.saturation import saturated
 from leapwatch._check.size import HUGE, large_program, program_size
-from leapwatch._check.starts import examine_values, start_test, working_strategy
+from leapwatch._check.starts import examine_values, far_start, start_test, working_strategy
 from leapwatch._check.target import Point, Target
 from leapwatch._check.values import undefined_at
+from leapwatch._check.wiring import broadcast, no_gradient
 from leapwatch._model.arguments import non_array_advice
 from leapwatch._model.model import is_rejection
-from leapwatch._report.report import Finding, Kind, Report
+from leapwatch._report.report import Bottleneck, Finding, Kind, Report
 from leapwatch._types import InitStrategy, Kwargs, ModelFn
 from leapwatch._wrapper.wrapper import tracing, unwrap
 
 _WORST_FIRST = list(Kind)
+_BOTTLENECKS: dict[Kind, Bottleneck] = {
+    Kind.COMPILE: "compile",
+    Kind.SCALE: "geometry",
+    Kind.CORRELATION: "geometry",
+}
 
 
 def check(
@@ -59,7 +68,7 @@ def check(
     _validate(init_strategy, rng_key)
     arguments = unwrap(model), tuple(model_args), model_kwargs or {}
     rng = np.random.default_rng(0 if rng_key is None else np.asarray(jax.random.key_data(rng_key)))
-    with tracing(), _expecting_bad_numbers():
+    with tracing(), expecting_bad_numbers():
         try:
             target = Target(*arguments)
         except Exception as error:
@@ -70,7 +79,7 @@ def check(
             raise
         positions = [] if points is None else given_positions(target, points, rng)
         size = program_size(target)
-        findings = [large_program(target, size)]
+        findings = [broadcast(target), large_program(target, size)]
         summary = f"Dimension {target.size:,}, {target.dtype}, {size:,} traced operations."
         for plate in target.subsampled:
             summary += f' Plate "{plate}" was checked whole; to subsample it you need HMCECS.'
@@ -83,28 +92,35 @@ def check(
     found = _ranked(findings)
     if not found:
         return Report(summary=(summary,))
-    return Report(found, "compile" if found[0].kind == Kind.COMPILE else "code", (summary,))
+    return Report(found, _BOTTLENECKS.get(found[0].kind, "code"), (summary,))
 
 
-def check_at(
-    model: ModelFn,
-    model_args: Sequence[object],
-    model_kwargs: Kwargs | None,
-    positions: Values,
-) -> tuple[Finding, ...]:
+def check_at(target: Target, positions: Values) -> tuple[Finding, ...]:
     """Look at these unconstrained positions only, stacked by site on one leading axis."""
-    with tracing(), _expecting_bad_numbers():
-        target = Target(model, tuple(model_args), model_kwargs or {})
+    with tracing(), expecting_bad_numbers():
         # A position that is itself NaN says only that something failed a step earlier.
         points = [target.at(x) for x in flat_positions(target, positions) if np.isfinite(x).all()]
         findings = [undefined_at(target, points), nonfinite_gradient(target, points, "points")]
         smooth = sorted((p for p in points if p.smooth), key=lambda point: point.value)
+        if not any(findings):
+            unbounded = improper(target, smooth[-1:])
+            if cause := unbounded or saturated(target, points, "draws", often=0.25):
+                return _ranked([broadcast(target), cause])
         if smooth:
             coarse = coarse_floats(target, [smooth[len(smooth) // 2]])
-            findings += (
-                [coarse] if coarse else wrong_gradients(target, smooth, np.random.default_rng(0))
-            )
-    return _ranked(findings)
+            rng = np.random.default_rng(0)
+            findings += [coarse] if coarse else wrong_gradients(target, smooth, rng)
+        return _ranked(
+            [broadcast(target), *findings, None if any(findings) else no_gradient(target)]
+        )
+
+
+def check_start(target: Target, init_strategy: InitStrategy) -> Finding | None:
+    """Whether this strategy starts absurdly far out."""
+    rng = np.random.default_rng(0)
+    with tracing(), expecting_bad_numbers():
+        found = far_start(target, draw_points(target, init_strategy, rng), rng)
+    return found[0] if found else None
 
 
 def _validate(init_strategy: object, rng_key: object) -> None:
@@ -146,12 +162,21 @@ def _examine(
             message = f"{gradient.message} NUTS can start with {working[0].__name__}."
             gradient = replace(gradient, message=message, fix={"init_strategy": working[0]})
     findings.append(gradient)
+    if not any(findings) and (unbounded := improper(target, path)):
+        return [unbounded]
     if coarse := path and coarse_floats(target, path):
         return [*findings, coarse]  # Finite differences mean nothing on so coarse a grid.
     usable = [point for point in given if point.smooth]
+    findings += wrong_gradients(target, smooth, rng) or wrong_gradients(target, usable, rng)
+    if any(findings):
+        return findings
+    # What is left is finite and smooth. Each of these would also show as the ones after it.
+    far = far_start(target, starts, rng)
     return [
-        *findings,
-        *(wrong_gradients(target, smooth, rng) or wrong_gradients(target, usable, rng)),
+        (far and far[0])
+        or saturated(target, starts, "starts", often=0.5)
+        or no_gradient(target)
+        or (stiffness(target, path) if path else None)
     ]
 
 
@@ -160,7 +185,7 @@ def _ranked(findings: Sequence[Finding | None]) -> tuple[Finding, ...]:
 
 
 @contextmanager
-def _expecting_bad_numbers() -> Iterator[None]:
+def expecting_bad_numbers() -> Iterator[None]:
     """Silence the alarms that the findings replace."""
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.filterwarnings("ignore", "Out-of-support values")

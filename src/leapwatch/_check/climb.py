@@ -9,14 +9,21 @@ _GROWTH, _SHRINKAGE = 1.5, 0.5
 _KEPT_EVERY = 15
 
 
-def climb(target: Target, start: Point) -> tuple[list[Point], list[Point]]:
+def climb(
+    target: Target, start: Point, fixed: int | None = None
+) -> tuple[list[Point], list[Point]]:
     """Return the best point so far at regular intervals, and the first to have no gradient.
+
+    The coordinate ``fixed`` stays where it is.
 
     Each coordinate has a step of its own and follows its gradient's sign (Rprop: Riedmiller and
     Braun, 1993). That needs no common scale and no exact values, which the models in doubt lack.
     """
     point = best = start
     steps = np.full(target.size, 0.1)
+    if fixed is not None:
+        steps = np.maximum(steps, 1e-3 * np.abs(start.position))
+        steps[fixed] = 0
     path = [start]
     rough: list[Point] = []
     for count in range(1, _STEPS + 1):

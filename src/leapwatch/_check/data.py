@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from leapwatch._check.elements import element, faulty_index, figure, figures, first_index, others
+from leapwatch._check.elements import element, faulty_index, first_index, others
 from leapwatch._check.origin import Origin
 from leapwatch._check.sites import SiteState
 from leapwatch._check.target import Point, Target
 from leapwatch._model.arguments import Argument, numeric_arguments
 from leapwatch._model.source import first_place
-from leapwatch._report.phrases import subscript
+from leapwatch._report.phrases import figure, figures, subscript
 from leapwatch._report.report import Finding, Kind
 from leapwatch._types import Args, Index, Kwargs, ModelFn
 

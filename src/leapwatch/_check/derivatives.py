@@ -1,4 +1,4 @@
-"""`wrong-gradient`: a custom or stopped derivative that finite differences contradict."""
+"""`wrong-gradient`: a derivative that finite differences contradict."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +10,13 @@ from jax.experimental import checkify
 from jax.extend.core import JaxprEqn
 
 from leapwatch._check.differences import Mismatch, mismatch
-from leapwatch._check.elements import element, figure
+from leapwatch._check.elements import element
 from leapwatch._check.target import Point, Target
+from leapwatch._compat.jax import enable_x64
 from leapwatch._model.layout import spaced
 from leapwatch._model.program import compile_quickly, fed_by, feeding, operations
 from leapwatch._model.source import place_of
+from leapwatch._report.phrases import figure
 from leapwatch._report.report import Finding, Kind
 from leapwatch._types import Program
 
@@ -115,7 +117,9 @@ class _Tester:
         term, result = self._faulty_term(point, direction) or (None, total)
         suspect = self._suspect(site, term, point.position)
         if suspect is None:
-            return None  # JAX's own rules are exact, so the gap is rounding: see `precision`.
+            if not self._fails_in_float64(spans[0]):
+                return None  # The gap is rounding: see `precision`.
+            suspect = "They do so in float64 too. The cause is unknown."
         single = len(spans) == 1 and len(spans[0]) == 1
         index = self.target.layout.locate(spans[0][0])[1] if single else None
         name = None if term is None else self.target.owner(self.target.term_names[term])
@@ -132,6 +136,19 @@ class _Tester:
         )
         sites = tuple(dict.fromkeys([site, name or site]))
         return (name, suspect), Finding(Kind.WRONG_GRADIENT, message, sites, index)
+
+    def _fails_in_float64(self, span: range) -> bool:
+        if self.target.dtype == np.float64:
+            return True
+        with enable_x64(True):
+            try:
+                # JAX remembers the dtype that it gave a NumPy array, by the array's identity.
+                args, kwargs = jax.tree.map(_fresh, (self.target.args, self.target.kwargs))
+                exact = Target(self.target.model, args, kwargs)
+                points = [exact.at(point.position) for point in self.points]
+                return bool(_Tester(exact, points, np.random.default_rng(0)).failures(span))
+            except (TypeError, ValueError):
+                return False  # A loop whose carry is declared float32 cannot be traced in float64.
 
     def _total(self, position: np.ndarray) -> tuple[float, np.ndarray]:
         point = self.target.at(position)
@@ -178,6 +195,10 @@ class _Tester:
         name = equation.primitive.name
         where = f"at {place}" if place else "inside a distribution"
         return f"The likely cause is the {name.removesuffix('_call')} {where}. {_SUSPECTS[name]}"
+
+
+def _fresh(leaf: object) -> object:
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 def _stray_index(path: list[Any], function: Program, *args: object) -> str | None:

@@ -12,18 +12,6 @@ def element(site: str, index: Index | None = None) -> str:
     return f'site "{site}"' + (f", index {subscript(index)}" if index else "")
 
 
-def figure(value: ArrayLike) -> str:
-    return f"{float(np.asarray(value)):.4g}".replace("nan", "NaN")
-
-
-def figures(values: ArrayLike) -> str:
-    """A number, or a short view of a vector or matrix, on one line."""
-    values = np.asarray(values)
-    if values.ndim == 0:
-        return figure(values)
-    return " ".join(np.array2string(values, threshold=6, edgeitems=2, precision=4).split())
-
-
 def first_index(flags: ArrayLike) -> Index:
     flags = np.asarray(flags)
     return tuple(int(i) for i in np.unravel_index(np.argmax(flags), flags.shape))

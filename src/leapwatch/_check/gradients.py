@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from leapwatch._check.data import leaking_argument
-from leapwatch._check.elements import element, faulty_index, figure, others
+from leapwatch._check.elements import element, faulty_index, others
 from leapwatch._check.origin import Origin, find_origin
 from leapwatch._check.target import Point, Target
+from leapwatch._report.phrases import figure
 from leapwatch._report.report import Finding, Kind
 
 _GROUPS = 4

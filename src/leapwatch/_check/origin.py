@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from leapwatch._check.elements import figure, first_index
-from leapwatch._compat.jax import evaluate
+from leapwatch._check.elements import first_index
+from leapwatch._compat.jax import evaluate, scan_sizes
 from leapwatch._model.program import compile_quickly
 from leapwatch._model.source import Place, place_of
-from leapwatch._types import Array, ChainState, Index, Program, PyTree
+from leapwatch._report.phrases import figure
+from leapwatch._types import Array, ChainState, Index, Program
 
 # An input or output of a program, by position, and one element of it.
 Slot = tuple[int, Index]
@@ -35,6 +36,7 @@ class Origin:
         operation: The primitive, which may be part of a derivative.
         function: What the user's expression calls, such as ``sqrt``.
         operands: Its inputs, if it works element by element.
+        shape: Of its result.
         constant: The array, and its element, if the value came in with the program's constants.
     """
 
@@ -43,6 +45,7 @@ class Origin:
     operands: tuple[float, ...]
     result: float
     place: Place | None
+    shape: Index
     constant: tuple[np.ndarray, Index] | None = None
 
     @property
@@ -117,7 +120,7 @@ class _Walk:
     ) -> Slot | None:
         name, params = equation.primitive.name, equation.params
         if name == "scan":
-            return self._scan(params, equation.outvars, inputs, slot, place)
+            return self._scan(equation, inputs, slot, place)
         if name == "cond":
             found = self.back(params["branches"][int(inputs[0])], inputs[1:], slot, place, None)
             return found and (found[0] + 1, found[1])
@@ -136,21 +139,19 @@ class _Walk:
             bad = _bad_inputs(equation, inputs, arrays, slot)
         if name not in _LINEAR or not bad or self.origin is None:
             shown = operands[:1] if name == "select_n" else operands
-            self.origin = Origin(name, function or name, shown, float(output[index]), place)
+            self.origin = Origin(
+                name, function or name, shown, float(output[index]), place, output.shape
+            )
         # An infinity beside a NaN is often deliberate: a bound, or a masked term.
         return min(bad, key=lambda found: not np.isnan(found[2]))[:2] if bad else None
 
     def _scan(
-        self, params: PyTree, outvars: Any, inputs: list[Array], slot: Slot, place: Place | None
+        self, equation: JaxprEqn, inputs: list[Array], slot: Slot, place: Place | None
     ) -> Slot | None:
+        params = equation.params
         body, length = params["jaxpr"], params["length"]
-        # JAX versions describe the three kinds of input differently; their ranks tell as well.
-        pairs = zip(outvars, body.jaxpr.outvars, strict=True)
-        carried = sum(outer.aval.ndim == inner.aval.ndim for outer, inner in pairs)
-        whole = sum(
-            np.ndim(x) == v.aval.ndim for x, v in zip(inputs, body.jaxpr.invars, strict=True)
-        )
-        fixed = whole - carried
+        fixed, carried = scan_sizes(equation)
+        whole = fixed + carried
 
         def record(inputs: list[Array]) -> list[Array]:
             def step(carry: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:

@@ -55,7 +55,7 @@ class SiteState:
 
 def term(site: Message) -> jax.Array:
     """The site's log-density, by element even where the user has declared them one event."""
-    log_prob = _elementwise(site["fn"]).log_prob(site["value"])
+    log_prob = elementwise(site["fn"]).log_prob(site["value"])
     return jnp.asarray(log_prob if site["scale"] is None else log_prob * site["scale"])
 
 
@@ -65,7 +65,7 @@ def state_of(site: Message) -> SiteState:
 
 
 def outside_support(site: Message) -> Flags:
-    return _outside(_elementwise(site["fn"]), site["value"]) if site["is_observed"] else False
+    return _outside(elementwise(site["fn"]), site["value"]) if site["is_observed"] else False
 
 
 def checked_parameters(site: Message) -> dict[str, Any]:
@@ -82,7 +82,7 @@ def checked_parameters(site: Message) -> dict[str, Any]:
     return checked
 
 
-def _elementwise(fn: dist.Distribution) -> dist.Distribution:
+def elementwise(fn: dist.Distribution) -> dist.Distribution:
     while isinstance(fn, dist.Independent):
         fn = fn.base_dist
     return fn

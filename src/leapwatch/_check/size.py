@@ -1,11 +1,14 @@
 """`compile`: a traced program so long that compiling it is the wait."""
 
+import itertools
 from collections import Counter
 from typing import Any
 
+from jax.extend.core import JaxprEqn
+
 from leapwatch._check.target import Target
 from leapwatch._model.program import operations
-from leapwatch._model.source import place_of
+from leapwatch._model.source import Place, is_in_loop, is_library, is_ours, place_of
 from leapwatch._report.report import Finding, Kind
 
 # One log-beta function is 1,000 operations, so size alone is no fault: there must be a loop.
@@ -43,7 +46,7 @@ def large_program(target: Target, size: int) -> Finding | None:
     turns = Counter(stack for stack, _, _ in made)
     looped: Counter[str] = Counter()
     for stack, place, equation in made:
-        if turns[stack] >= _TURNS:
+        if turns[stack] >= _TURNS and _is_users_loop(stack, place):
             # What is inside a call has no line of its own, unless it is the user's code.
             inside = (inner for inner, _ in operations([equation]) if not place_of(inner))
             looped[place.location] += 1 + sum(1 for _ in inside)
@@ -51,11 +54,32 @@ def large_program(target: Target, size: int) -> Finding | None:
         line, count = looped.most_common(1)[0]
         advice = f"{unrolled} Use jax.lax.scan, or whole-array operations."
         return Finding(Kind.COMPILE, f"{opening}, and {line} makes {count:,} of them. {advice}")
-    if size > HUGE:
+    in_libraries = sum(map(_is_in_library, equations))
+    if size - in_libraries > HUGE:
         advice = "Merge sites of one family into one site in a numpyro.plate."
         return Finding(Kind.COMPILE, f"{opening}, with no loop to blame. {advice}")
     return None
 
 
 def _stack(equation: Any) -> tuple[Any, ...]:
-    return equation.primitive, *map(tuple, equation.source_info.traceback.raw_frames())
+    traceback = equation.source_info.traceback
+    return equation.primitive, *map(tuple, traceback.raw_frames() if traceback else ((), ()))
+
+
+def _is_users_loop(stack: tuple[Any, ...], place: Place) -> bool:
+    """A library, such as an ODE solver, has loops of its own that the user cannot rewrite."""
+    frames = list(
+        itertools.takewhile(lambda f: not is_ours(f[0].co_filename), zip(*stack[1:], strict=True))
+    )
+    foreign = [
+        is_library(code.co_filename) and code.co_filename != place.file for code, _ in frames
+    ]
+    own = [frame for frame in frames if frame[0].co_filename == place.file]
+    return not any(foreign) or any(is_in_loop(*frame) for frame in own)
+
+
+def _is_in_library(equation: JaxprEqn) -> bool:
+    files = itertools.takewhile(
+        lambda f: not is_ours(f), (c.co_filename for c in _stack(equation)[1])
+    )
+    return any(map(is_library, files))

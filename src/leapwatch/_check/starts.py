@@ -7,11 +7,12 @@ import numpy as np
 from numpyro.infer import init_to_feasible, init_to_mean, init_to_median, init_to_uniform
 
 from leapwatch._check import data
-from leapwatch._check.elements import element
+from leapwatch._check.elements import element, first_index
 from leapwatch._check.points import draw_points
 from leapwatch._check.target import Point, Target
 from leapwatch._check.values import Fault, explain_value, mildest
 from leapwatch._model.layout import spaced
+from leapwatch._report.phrases import figures
 from leapwatch._report.report import Finding, Kind
 from leapwatch._types import Index, InitStrategy
 
@@ -22,6 +23,9 @@ _RELIABLE = 0.95
 _OFTEN = 0.25
 # NumPyro retries a start that overflows, so only this share of them is worth a word.
 _MOSTLY = 0.75
+# A prior's log-density at a start that is 100,000 standard deviations out.
+_ABSURD = -5e9
+_FAR_POINTS = 5
 
 
 def examine_values(
@@ -122,3 +126,31 @@ def _misplaced(
             return target.layout.locate(span[0])
     causes = (name for name, span in target.layout.ranges.items() if fails(moved(good, bad, span)))
     return next(causes, None), None
+
+
+def far_start(
+    target: Target, starts: list[Point], rng: np.random.Generator
+) -> tuple[Finding, list[Point]] | None:
+    """Starts that are finite but absurdly far from the prior's mass, and starts that are not."""
+    starts = spaced([point for point in starts if point.defined], _FAR_POINTS)
+    states = [target.states(point.position) for point in starts]
+    for site in target.layout.shapes if starts else ():
+        terms = np.median([np.asarray(state[site].log_prob) for state in states], axis=0)
+        if not terms.size or terms.min() > _ABSURD:
+            continue
+        good = [point for point in draw_points(target, init_to_median, rng) if point.smooth]
+        if not good or np.min((usual := target.states(good[0].position)[site]).log_prob) < _ABSURD:
+            continue
+        index = first_index(terms == terms.min())
+        start, median = (
+            figures(np.asarray(state.value)[index]) for state in (states[0][site], usual)
+        )
+        message = (
+            f"The start of {element(site, index)}, {target.location(site)}, is near {start}, "
+            f"and its prior's median is near {median}. The default start ignores the prior, and "
+            "lies midway between any bounds. A chain may never find its way back: drop a bound "
+            "that is there for safety alone, or use init_strategy=numpyro.infer.init_to_median."
+        )
+        fix = {"init_strategy": init_to_median}
+        return Finding(Kind.BAD_INIT, message, (site,), index or None, fix=fix), good
+    return None

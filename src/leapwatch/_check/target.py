@@ -16,6 +16,7 @@ from leapwatch._check import sites
 from leapwatch._model.model import Model, despite_rejection, is_rejection, unconstrain, with_terms
 from leapwatch._model.program import compile_quickly, feeding
 from leapwatch._model.sites import owner
+from leapwatch._model.structure import Structure
 from leapwatch._types import Args, InitStrategy, Kwargs, Message, ModelFn, Program
 from leapwatch._wrapper.wrapper import unwrap
 
@@ -121,6 +122,10 @@ class Target(Model):
                 raise
             return True
         return False
+
+    @cached_property
+    def structure(self) -> Structure:
+        return Structure(self)
 
     @cached_property
     def term_names(self) -> list[str]:

@@ -6,13 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from leapwatch._check.data import holder
-from leapwatch._check.elements import element, faulty_index, figure, figures, first_index, others
+from leapwatch._check.elements import element, faulty_index, first_index, others
 from leapwatch._check.origin import Origin, find_origin
 from leapwatch._check.sites import SiteState
 from leapwatch._check.target import Point, Target
-from leapwatch._report.phrases import subscript
+from leapwatch._report.phrases import figure, figures, subscript
 from leapwatch._report.report import Finding, Kind
 from leapwatch._types import Index
+
+# A covariance that is put together from its entries is no larger than this.
+_SMALL_MATRIX = 5
 
 
 @dataclass(frozen=True)
@@ -151,7 +154,10 @@ def _advice(origin: Origin) -> str:
     if origin.is_overflow:
         return "That overflows: rescale its input, or stay on the log scale (logits, logsumexp)."
     if "cholesky" in origin.function:
-        return "The matrix is not positive definite there: give it an LKJ prior, or add jitter."
+        cure = "give it an LKJ prior"
+        if max(origin.shape[-1:], default=0) > _SMALL_MATRIX:
+            cure = "if it is a kernel matrix, add jitter to its diagonal, or use float64"
+        return f"The matrix is not positive definite there: {cure}."
     if _is_wall(origin):
         return "NUTS cannot see such a wall: declare the constraint in the parameter's prior."
     if origin.operation == "gather" and not origin.constant:

@@ -64,3 +64,17 @@ def hangs_beside_another(equation: JaxprEqn) -> bool:
         return False
     matrix: Any = equation.invars[-1 if "solve" in equation.primitive.name else 0].aval
     return math.prod(matrix.shape[:-2]) > 1
+
+
+def scan_sizes(equation: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's inputs are constant, and how many carried.
+
+    Versions describe the three kinds of input differently, but their ranks tell as well.
+    """
+    body = equation.params["jaxpr"].jaxpr
+
+    def whole(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+    carried = whole(equation.outvars, body.outvars)
+    return whole(equation.invars, body.invars) - carried, carried

@@ -38,6 +38,13 @@ def potential_of(kernel: MCMCKernel, args: Args, kwargs: Kwargs) -> Density:
     return make(*args, **kwargs) if make else kernel._potential_fn
 
 
+def is_masked_out(fn: object) -> bool:
+    """Whether a distribution was given ``.mask(False)``."""
+    while fn is not None and getattr(fn, "_mask", None) is not False:
+        fn = getattr(fn, "base_dist", None)
+    return fn is not None
+
+
 def is_initialised(kernel: MCMCKernel) -> bool:
     return getattr(kernel, "_sample_fn", None) is not None
 

@@ -1,5 +1,6 @@
 """`diagnose` and `gradient_summary`. ArviZ is imported only when they are called."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -7,44 +8,54 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from leapwatch._compat.jax import enable_x64
+from leapwatch._display.task_bar import TaskBar
 from leapwatch._report.report import Report
 from leapwatch._wrapper.wrapper import tracing
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_QUIET_SECONDS = 2.0
 
-def diagnose(source: object) -> Report:
-    """Say where a run's time went, what is wrong with it, and what to change.
+
+def diagnose(source: object, *, progress_bar: bool = True) -> Report:
+    """Say whether a run's draws can be trusted, where its time went, and what to change.
 
     Args:
         source: A `MCMC` or a ``numpyro.infer.MCMC`` that has run, the result of `run_blackjax`,
             an ArviZ trace, or the path of a checkpoint, a netCDF file or a zarr trace. Given an
             ``MCMC``, its model is checked too, and a `MCMC` replays its divergences.
+        progress_bar: Whether to show progress on stderr, once two seconds have passed.
 
     Returns:
         A report whose findings put wrong answers before slow ones, and are empty for a healthy
         run. Its summary says what could not be looked at.
     """
+    from leapwatch._check.api import expecting_bad_numbers
     from leapwatch._diagnose.columns import read_run
     from leapwatch._diagnose.evidence import SampledDensity
     from leapwatch._diagnose.verdict import write_report
     from leapwatch._geometry.findings import ModelEvidence, examine
     from leapwatch._trace.reader import read_groups
 
-    groups, model = read_groups(source), SampledDensity.of(source)
     # Frozen and non-finite draws are among the things that we look for.
-    with np.errstate(all="ignore"):
-        run = read_run(groups)
-        if model is None:
-            why = "it needs an MCMC with NUTS, HMC or BarkerMH"
-            evidence = ModelEvidence(notes=(f"the model's code ({why})",))
-            return write_report(run, examine(run, evidence), evidence, None)
-        run = dataclasses.replace(run, flat_order=model.flat_order)
-        # The run may have been made inside jax.enable_x64, and this call outside it.
-        with tracing(), enable_x64(model.is_double):
-            evidence = model.evidence(run)
-            return write_report(run, examine(run, evidence), evidence, model.cost)
+    with TaskBar("diagnose", 4, progress_bar, _QUIET_SECONDS) as bar, np.errstate(all="ignore"):
+        bar.stage("reading the run")
+        run, model = read_run(read_groups(source)), SampledDensity.of(source)
+        why = "it needs an MCMC with NUTS, HMC or BarkerMH"
+        evidence = ModelEvidence(notes=(f"the model's code ({why})",))
+        with contextlib.ExitStack() as stack:
+            bar.stage("checking the model")
+            if model:
+                run = dataclasses.replace(run, flat_order=model.flat_order)
+                # The run may have been made inside jax.enable_x64, and this call outside it.
+                for context in (tracing(), enable_x64(model.is_double), expecting_bad_numbers()):
+                    stack.enter_context(context)
+                evidence = model.evidence(run)
+            bar.stage("examining the draws")
+            found = examine(run, evidence)
+            bar.stage("finding the bottleneck")
+            return write_report(run, found, evidence, model)
 
 
 def gradient_summary(

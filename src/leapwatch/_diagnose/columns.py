@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from leapwatch._backends.dialects import dialect_of
 from leapwatch._geometry.run import Run
 from leapwatch._model.layout import Layout
 from leapwatch._trace.attributes import read_timing
@@ -83,7 +84,7 @@ def read_run(groups: Mapping[str, xr.Dataset]) -> Run:
         settings=attrs,
         timing=read_timing(attrs)[0],
         draws=draws,
-        flat_order=_leaf_order(list(masses or paired)),
+        flat_order=_leaf_order(list(masses or paired), str(attrs.get("sampler", ""))),
     )
 
 
@@ -137,7 +138,9 @@ def _dense_blocks(
     }
 
 
-def _leaf_order(sites: list[str]) -> tuple[str, ...] | None:
+def _leaf_order(sites: list[str], sampler: str) -> tuple[str, ...] | None:
     """ArviZ calls the leaves of a position that has no names Param:0, Param:1 and so on."""
+    if not dialect_of(sampler).has_blocks:
+        return tuple(sites)
     unnamed = tuple(f"Param:{i}" for i in range(len(sites)))
     return unnamed if sites and set(sites) == set(unnamed) else None

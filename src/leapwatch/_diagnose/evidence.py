@@ -1,5 +1,6 @@
 """What only the model can tell: whether its gradient is right, why it diverged, what it costs."""
 
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -7,9 +8,13 @@ import numpy as np
 import numpyro.infer
 from numpyro.infer import HMC, BarkerMH
 
+from leapwatch._benchmark.operations import OperationCost, time_operations
 from leapwatch._benchmark.passes import gradient_cost
 from leapwatch._check.api import check_at
+from leapwatch._check.size import large_program, program_size
+from leapwatch._check.target import Target
 from leapwatch._compat import numpyro as private
+from leapwatch._diagnose.adviser import ModelAdviser
 from leapwatch._driver.observations import all_finite
 from leapwatch._geometry.divergences import Failure
 from leapwatch._geometry.findings import ModelEvidence
@@ -19,6 +24,7 @@ from leapwatch._model.model import Model
 from leapwatch._model.trees import named_leaves
 from leapwatch._replay.trajectory import Trajectory
 from leapwatch._replay.transitions import find_transition
+from leapwatch._report.report import Finding
 from leapwatch._timing.running import Estimate
 from leapwatch._types import Density, Position
 from leapwatch._wrapper.wrapper import unwrap
@@ -32,12 +38,15 @@ class SampledDensity:
 
     def __init__(self, mcmc: numpyro.infer.MCMC) -> None:
         self._mcmc, self._kernel = mcmc, mcmc.sampler
-        self._model = getattr(self._kernel, "model", None)
+        self._model: Any = getattr(self._kernel, "model", None)
         self._arguments = private.last_arguments(mcmc)
         state = mcmc.last_state
         batched = np.ndim(state.potential_energy) > 0
         ends = {site: np.asarray(z) for site, z in named_leaves(state.z).items()}
         self._ends = ends if batched else {site: z[None] for site, z in ends.items()}
+        self._position = {site: z[0] for site, z in self._ends.items()}
+        settings = private.kernel_settings(self._kernel)
+        self._forward = settings.get("forward_mode_differentiation", False)
         self._structure: Any = jax.tree.structure(state.z)
         self.is_double = np.asarray(state.potential_energy).dtype == np.float64
         by_name = isinstance(state.z, dict) and state.z.keys() == ends.keys()
@@ -56,14 +65,28 @@ class SampledDensity:
             return ModelEvidence(False, (), tuple(failures), tuple(notes))
         points = [*self._draws(run), *(f.position for f in failures if f.nonfinite)]
         stacked = {site: np.stack([point[site] for point in points]) for site in self._ends}
-        faults = check_at(self._model, *self._arguments, stacked)
-        return ModelEvidence(True, faults, tuple(failures), tuple(notes))
+        faults = check_at(self._target, stacked)
+        strategy = private.kernel_settings(self._kernel).get("init_strategy")
+        adviser = ModelAdviser(self._target, strategy, run)
+        return ModelEvidence(True, faults, tuple(failures), tuple(notes), adviser)
+
+    def unrolled_loop(self) -> Finding | None:
+        return self._model and large_program(self._target, program_size(self._target))
+
+    def operations(self, whole: Estimate) -> list[OperationCost]:
+        if self._model is None:
+            return []
+        return time_operations(
+            Model(self._model, *self._arguments), self._position, whole, self._forward
+        )
+
+    @cached_property
+    def _target(self) -> Target:
+        return Target(self._model, *self._arguments)
 
     def cost(self) -> Estimate:
         """Seconds per gradient with no sampler round it."""
-        forward = private.kernel_settings(self._kernel).get("forward_mode_differentiation", False)
-        position = {site: z[0] for site, z in self._ends.items()}
-        return gradient_cost(self._log_density(), position, forward=forward)
+        return gradient_cost(self._log_density(), self._position, forward=self._forward)
 
     def _log_density(self) -> Density:
         if self._model is not None:
@@ -101,6 +124,7 @@ def _failure(path: Trajectory, step: int) -> Failure:
     sound = np.isfinite(path.lp[row]) and all_finite([g[row] for g in path.gradients.values()])
     slope = row if sound else row - int(np.sign(step))
     return Failure(
+        is_jump=path.is_jump,
         nonfinite=path.divergence != "energy-error",
         position={site: x[row] for site, x in path.positions.items()},
         gradient={site: g[slope] for site, g in path.gradients.items()},

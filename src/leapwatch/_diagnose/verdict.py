@@ -1,20 +1,18 @@
 """The head of the report: where the time went, and which factor of it to work on."""
 
-from collections.abc import Callable
-from typing import Literal
+from typing import NamedTuple
 
 import numpy as np
 
+from leapwatch._benchmark.operations import slow_operation
+from leapwatch._diagnose.evidence import SampledDensity
 from leapwatch._geometry import mass_matrix
 from leapwatch._geometry.findings import FEWEST_DRAWS, FEWEST_FOR_GEOMETRY, Diagnosis, ModelEvidence
 from leapwatch._geometry.run import Run
-from leapwatch._report.phrases import counted, percent, quoted, rhat_text, rounded
-from leapwatch._report.report import Kind, Report
+from leapwatch._report.phrases import code, counted, percent, quoted, rhat_text, rounded
+from leapwatch._report.report import Bottleneck, Finding, Kind, Report
 from leapwatch._report.text import duration
-from leapwatch._timing.running import Estimate
 from leapwatch._timing.timing import drift_sentence, time_spent
-
-Bottleneck = Literal["code", "geometry", "compile"] | None
 
 # A shorter wait is not worth anyone's work, whatever it is spent on.
 _LONG_SECONDS = 10
@@ -32,70 +30,111 @@ _IN_THE_CODE = {
     Kind.NONFINITE_GRADIENT,
     Kind.WRONG_GRADIENT,
     Kind.PRECISION,
+    Kind.BROADCAST,
+    Kind.BAD_INIT,
+    Kind.IMPROPER,
+    Kind.SATURATED,
+    Kind.NO_GRADIENT,
 }
 _ONLY_SLOW = {Kind.CORRELATION, Kind.SCALE, Kind.MAX_DEPTH}
+# In a short run a gradient this costly is still searched for an operation with a known cure.
+_WASTEFUL_GRADIENT = 100e-6
+_MOST_DOUBTS = 4
+_TRUST = {
+    True: "The draws can be trusted",
+    False: "Do not trust these draws",
+    None: "There are too few draws to say whether they can be trusted",
+}
+_CACHE = code(
+    "import jax",
+    'jax.config.update("jax_compilation_cache_dir", "jax-cache")',
+    'jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)',
+)
+
+
+class Verdict(NamedTuple):
+    """The bottleneck and why, with any finding that the search for it turned up."""
+
+    bottleneck: Bottleneck
+    reason: str
+    finding: Finding | None = None
 
 
 def write_report(
-    run: Run, found: Diagnosis, model: ModelEvidence, time_model: Callable[[], Estimate] | None
+    run: Run, found: Diagnosis, evidence: ModelEvidence, model: SampledDensity | None
 ) -> Report:
-    """``time_model`` is called only if the verdict depends on it."""
-    bottleneck, reason = _bottleneck(run, found, time_model)
+    """The model is timed only if the verdict depends on it."""
+    bottleneck, reason, more = _bottleneck(run, found, model)
+    judged = run.length >= FEWEST_FOR_GEOMETRY and found.mixing is not None
+    trustworthy = False if found.doubts else True if judged else None
     lines = [
+        _TRUST[trustworthy]
+        + f": {'; '.join(found.doubts[:_MOST_DOUBTS])}" * bool(found.doubts)
+        + ".",
         _time_line(run),
         _product_line(run, found.ess),
         _draws_line(run, found),
         f"Bottleneck: {bottleneck or 'none found'}. {reason}",
     ]
-    if gaps := [*_gaps(run), *model.notes]:
+    if gaps := [*_gaps(run), *evidence.notes]:
         lines.append(f"Not looked at: {'; '.join(gaps)}.")
-    return Report(found.findings, bottleneck, tuple(filter(None, lines)))
+    findings = (*found.findings, *filter(None, [more]))
+    return Report(findings, bottleneck, tuple(filter(None, lines)), trustworthy)
 
 
-def _bottleneck(
-    run: Run, found: Diagnosis, time_model: Callable[[], Estimate] | None
-) -> tuple[Bottleneck, str]:
+def _bottleneck(run: Run, found: Diagnosis, model: SampledDensity | None) -> Verdict:
     timing, kinds = run.timing, {finding.kind for finding in found.findings}
     setup = timing.init_seconds + timing.compile_seconds
     running = timing.warmup_seconds + timing.sampling_seconds
     if kinds & _IN_THE_CODE:
-        return "code", "The model's numbers are at fault, and that can look like bad geometry."
+        return Verdict("code", "The model is at fault, and that can look like bad geometry.")
     if setup >= max(_LONG_SETUP, running) and kinds <= _ONLY_SLOW:
-        return "compile", (
-            f"{percent(setup / (setup + running))} of the time went before the first draw. "
-            "lw.check(model) finds unrolled loops, and running the same MCMC again reuses the work."
-        )
+        fact = f"{percent(setup / (setup + running))} of the time went before the first draw."
+        if loop := model and model.unrolled_loop():
+            return Verdict("compile", f"{fact} See the compile finding.", loop)
+        return Verdict("compile", f"{fact} JAX's cache keeps that work for the next run: {_CACHE}")
     if kinds == {Kind.BIAS}:
-        return None, "The finding below may lie in the code or in the geometry."
+        return Verdict(None, "The finding below may lie in the code or in the geometry.")
     if kinds:
-        return "geometry", "Cure the findings before speeding up the code."
+        return Verdict("geometry", "Cure the findings before speeding up the code.")
     if found.ess is None:
-        return None, "There is too little to judge by."
-    count = run.gradient_count
+        return Verdict(None, "There is too little to judge by.")
+    if found.doubts and running < _LONG_SECONDS:
+        return Verdict(None, "Nothing else is wrong: run longer.")
     if not timing.iteration:
-        return None, "The draws look healthy."
-    if running < _LONG_SECONDS:
-        return None, "The run is quick and healthy."
-    if count and count / found.ess > _MANY_GRADIENTS * run.thinning * run.layout.size**0.25:
-        return "geometry", "Each effective draw takes many gradients; cause unknown."
-    return _code_or_sampler(run, time_model)
+        return Verdict(None, "The draws look healthy.")
+    count = run.gradient_count
+    many = count and count / found.ess > _MANY_GRADIENTS * run.thinning * run.layout.size**0.25
+    if running >= _LONG_SECONDS and many:
+        return Verdict("geometry", "Each effective draw takes many gradients; cause unknown.")
+    costly = timing.gradient and timing.gradient.seconds >= _WASTEFUL_GRADIENT
+    if running >= _LONG_SECONDS or (model and costly and running >= 1):
+        verdict = _code_or_sampler(run, model, only_with_cure=running < _LONG_SECONDS)
+        if running >= _LONG_SECONDS or verdict.finding:
+            return verdict
+    return Verdict(None, "The run is quick and healthy.")
 
 
-def _code_or_sampler(run: Run, time_model: Callable[[], Estimate] | None) -> tuple[Bottleneck, str]:
+def _code_or_sampler(run: Run, model: SampledDensity | None, only_with_cure: bool) -> Verdict:
     paid = run.timing.gradient or run.timing.value
     if paid is None or paid.is_upper_bound:
-        return None, "The draws look healthy, and the cost of one evaluation is not known."
-    if time_model:
-        alone = time_model()
-        own, fact = alone.seconds, f"The model alone takes {alone} of each gradient's {paid}"
+        return Verdict(None, "The draws look healthy, and the cost of one evaluation is not known.")
+    if model:
+        alone = model.cost()
+        # The two are timed apart, so noise can put the part above the whole.
+        share = f"{alone} of" if alone.seconds < 0.95 * paid.seconds else "about all of"
+        own, fact = alone.seconds, f"The model alone takes {share} each gradient's {paid}"
     else:
         own = paid.seconds - _SAMPLER_SECONDS - _SAMPLER_SECONDS_PER_COLUMN * run.layout.size
         own -= 1e-9 * sum(block[0].size for block in run.dense.values())
         fact = f"Each evaluation takes {paid}"
-    if own >= max(_COSTLY_GRADIENT, _MODEL_SHARE * paid.seconds):
-        return "code", f"{fact}, and the geometry is good. lw.benchmark(model) shows where it goes."
-    rest = "the rest is" if time_model else "much of that may be"
-    return None, f"{fact}; {rest} the sampler's own work."
+    if own < max(_COSTLY_GRADIENT, _MODEL_SHARE * paid.seconds):
+        rest = "the rest is" if model else "much of that may be"
+        return Verdict(None, f"{fact}; {rest} the sampler's own work.")
+    rows = model.operations(alone) if model else []
+    finding = None if only_with_cure and not (rows and rows[0].advice) else slow_operation(rows)
+    reason = f"{fact}, and the geometry is good. lw.benchmark(model) shows where it goes."
+    return Verdict("code", reason, finding)
 
 
 def _time_line(run: Run) -> str | None:
@@ -131,7 +170,7 @@ def _draws_line(run: Run, found: Diagnosis) -> str:
         facts[0] += f" (stopped early: {reason})"
     if found.mixing and found.ess:
         slowest = run.layout.label(int(np.nanargmin(found.mixing.bulk)))
-        facts.append(f"least ESS {rounded(found.ess)} ({slowest})")
+        facts.append(f"least bulk ESS {rounded(found.ess)} ({slowest})")
         facts.append(f"worst R-hat {rhat_text(found.mixing.rhat.max())}")
     if run.divergences is not None:
         facts.append(counted(int(run.divergences.sum()), "divergence"))

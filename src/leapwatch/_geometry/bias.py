@@ -7,7 +7,7 @@ E[(x − μ) g] = −1: Stein (1981), Annals of Statistics 9(6), lemma 1, for th
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtr
+from scipy.special import ndtri, stdtr
 
 from leapwatch._geometry.mixing import effective_size
 from leapwatch._geometry.run import Run, batches
@@ -31,7 +31,7 @@ class Identities:
     ess: np.ndarray
 
 
-def identities(run: Run, least_miss: float = 0.0) -> Identities:
+def identities(run: Run, least_miss: float = 0.0, least_score: float = 0.0) -> Identities:
     """The error is NaN where the miss is less than ``least_miss``, as ESS is slow to find."""
     miss, error, ess = np.full((3, 2, run.g.shape[2]), np.nan)
     for part in batches(run.g):
@@ -40,7 +40,9 @@ def identities(run: Run, least_miss: float = 0.0) -> Identities:
         for row, term in enumerate([g, product]):
             miss[row, part], sd = term.mean((0, 1)), term.std((0, 1))
             unit = sd if term is g else 1.0
-            large = np.flatnonzero((np.abs(miss[row, part]) >= least_miss * unit) & (sd > 0))
+            # No error is below that of independent draws by much, so few misses need an ESS.
+            least = np.maximum(least_miss * unit, least_score * sd / np.sqrt(run.total))
+            large = np.flatnonzero((np.abs(miss[row, part]) >= least) & (sd > 0))
             if len(large):
                 found = effective_size(term[..., large] / sd[large])
                 ess[row, part.start + large] = found
@@ -53,7 +55,7 @@ def bias(run: Run, skipped: np.ndarray, advice: str) -> Finding | None:
     size = run.g.shape[2]
     if not size:
         return None
-    found = identities(run, _LEAST_MISS)
+    found = identities(run, _LEAST_MISS, -ndtri(_FALSE_ALARMS / (4 * size)) / 2)
     scores = np.abs(found.miss / found.error)
     # Draws that chance to be narrow also understate their own error, by the same factor.
     scores[1] *= np.clip(1 - found.miss[1], 0.5, 1)

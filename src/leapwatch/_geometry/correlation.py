@@ -20,6 +20,7 @@ _NEARLY_AS_GOOD = 1.3
 _MOST_PRUNED = 12
 _WINDOW_PER_COLUMN = 25
 _LONGEST_SETTING = 120
+_MOST_BEND = 4
 
 
 class _Ridge:
@@ -53,6 +54,20 @@ class _Ridge:
         adapted = self.covariances.x * within + regulariser * np.eye(len(within))
         return cost([self.covariances.axes(adapted), Axes(0, np.sum(rest**4))])
 
+    def bend(self, inside: np.ndarray) -> float:
+        """The gradient that is left once its linear part is taken off, over the ridge's length.
+
+        It is 0 for a normal posterior, however little of that the chains have seen.
+        """
+        x, g = (
+            values[..., self.columns].reshape(self.run.total, -1).astype(float)
+            for values in (self.run.x, self.run.g)
+        )
+        x, g = (x - x.mean(0)) / x.std(0), (g - g.mean(0)) * x.std(0)
+        left = (g - x @ np.linalg.lstsq(x, g, rcond=None)[0])[:, inside]
+        product = (left.T @ left) @ (x[:, inside].T @ x[:, inside]) / self.run.total**2
+        return float(np.sqrt(np.abs(np.linalg.eigvals(product)).max()))
+
     def fewest_sites(self) -> list[str]:
         enough = _NEARLY_AS_GOOD * self.cost(self.sites)
         counts = range(len(self.sites))
@@ -83,6 +98,12 @@ def correlation(run: Run, cost_per_draw: float | None) -> Finding | None:
     pair = np.unravel_index(np.argmax(np.abs(np.triu(correlations, 1))), correlations.shape)
     first, second = (run.layout.label(ridge.columns[inside[i]]) for i in pair)
     advice, fix = _advice(ridge, sites, f"about {rounded(saving)}× fewer gradients")
+    if ridge.bend(inside) > _MOST_BEND:
+        advice = (
+            "It is curved, so a dense mass matrix would not help. Sample the combination that the "
+            "data pin down in place of one of them."
+        )
+        fix = {}
     message = (
         f"The posterior of {quoted(sites)} is a ridge, {rounded(np.sqrt(values[-1] / values[0]))}× "
         f"longer than wide: {first} and {second} have correlation {correlations[pair]:.3f}. "
@@ -98,6 +119,9 @@ def _advice(ridge: _Ridge, sites: list[str], saving: str) -> tuple[str, Options]
             f"That is too many parameters for a dense mass matrix from these draws. For {saving}, "
             "remove the redundancy: centre or QR-decompose predictors, or make effects sum to zero."
         ), {}
+    if not run.dialect.has_blocks:
+        advice = f"Use the dense mass matrix in finding.fix, for {saving}: {run.dialect.call}."
+        return advice, mass_matrix.ready_matrix(run, blocks)
     fix = mass_matrix.dense_setting(run, blocks)
     setting = f"dense_mass={fix['dense_mass']}"
     if len(setting) > _LONGEST_SETTING:
@@ -111,5 +135,5 @@ def _advice(ridge: _Ridge, sites: list[str], saving: str) -> tuple[str, Options]
         return f"Use {setting}, for {saving}.", fix
     return (
         f"Use {setting}, for {saving}. {obstacle}, so finding.fix holds a ready one: "
-        "NUTS(model, **finding.fix)."
+        f"{run.dialect.call}."
     ), mass_matrix.ready_matrix(run, blocks)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri
 
+from leapwatch._backends.dialects import NUMPYRO
 from leapwatch._geometry.run import Run, by_batch
 from leapwatch._report.phrases import counted, percent, which_chains
 from leapwatch._report.report import Finding, Kind
@@ -25,15 +26,24 @@ class Failure:
         nonfinite: Whether the model gave NaN or infinity, and not merely by overflow.
         position: Unconstrained, by site.
         gradient: By site, there or, if it overflowed, a step earlier.
+        is_jump: Whether the density fell there in one finite step.
     """
 
     nonfinite: bool
     position: dict[str, np.ndarray]
     gradient: dict[str, np.ndarray]
+    is_jump: bool = False
 
 
-def divergences(run: Run, failures: Sequence[Failure], cause: Finding | None) -> Finding | None:
-    """``cause`` is a finding that accounts for them, if there is one."""
+def hits_a_wall(failures: Sequence[Failure]) -> bool:
+    """Whether most divergences come from a wall, which also bends the draws beside it."""
+    return 2 * sum(f.nonfinite or f.is_jump for f in failures) > len(failures)
+
+
+def divergences(
+    run: Run, failures: Sequence[Failure], cause: Finding | None, hint: str = ""
+) -> Finding | None:
+    """``cause`` is a finding that accounts for them, and ``hint`` goes with a smaller step."""
     counts = run.divergences
     if counts is None:
         return None
@@ -52,6 +62,13 @@ def divergences(run: Run, failures: Sequence[Failure], cause: Finding | None) ->
     steepest = None if cause else _steepest(run, failures)
     column, place = steepest or _shifted(run) or (None, "")
     advice, fix = _advice(run, len(failures), nonfinite, cause)
+    if not nonfinite and hits_a_wall(failures):
+        advice = (
+            "Most that were replayed met a jump in the density, which no step size avoids: "
+            "declare that limit as a constraint in the prior, or smooth it."
+        )
+        fix = {}
+    advice += f" {hint}" * bool(fix and hint)
     site, index = (None, None) if column is None else run.layout.locate(column)
     sites = (site,) if site else ()
     return Finding(Kind.DIVERGENCES, f"{message}{place}. {advice}", sites, index, chains, fix)
@@ -107,8 +124,6 @@ def _advice(run: Run, replayed: int, nonfinite: int, cause: Finding | None) -> t
     target = float(run.settings.get("target_accept_prob", 0.8))
     if target >= 0.999:
         return f"{fact}Steps are already short: soften that slope, or reparameterise.", {}
-    higher = 0.99 if target < 0.99 else 0.999
-    return (
-        f"{fact}Steps are too long for the curvature there: use target_accept_prob={higher}.",
-        {"target_accept_prob": higher, "adapt_step_size": True},
-    )
+    name, higher = run.dialect.acceptance, 0.99 if target < 0.99 else 0.999
+    fix: Options = {name: higher} | ({"adapt_step_size": True} if run.dialect is NUMPYRO else {})
+    return f"{fact}Steps are too long for the curvature there: use {name}={higher}.", fix

@@ -3,6 +3,7 @@
 import numpy as np
 from numpyro.infer import init_to_value
 
+from leapwatch._backends.dialects import NUMPYRO
 from leapwatch._geometry.run import Run
 from leapwatch._report.phrases import percent, rounded, which_chains
 from leapwatch._report.report import Finding, Kind
@@ -16,6 +17,7 @@ _FEWEST_MOVES = 0.02
 _LONGEST_PAUSE = 0.75
 _COLLAPSED_RATIO = 1e-3
 _COLLAPSED_STEP = 1e-8
+_HUGE, _MOSTLY = 1e6, 0.8
 
 
 def nonfinite(run: Run) -> Finding | None:
@@ -35,6 +37,23 @@ def nonfinite(run: Run) -> Finding | None:
             )
             return Finding(kind, message, (site,), index, chains)
     return None
+
+
+def runaway(run: Run) -> Finding | None:
+    """Draws that have wandered off over a plateau. Only the model can show that it has no end."""
+    size = run.g.shape[2]
+    huge = np.abs(run.of_x.means[:, :size]).max(0, initial=0) > _HUGE
+    flat = [int(c) for c in np.flatnonzero(huge) if np.mean(run.g[..., c] == 0) > _MOSTLY]
+    if not flat:
+        return None
+    site, index = run.layout.locate(flat[0])
+    means, units = run.means(flat[0])
+    message = (
+        f"{run.layout.label(flat[0])} has wandered to {max(means, key=abs):.2g}{units}, and its "
+        "gradient there is exactly zero. A guess from the draws alone: the posterior is improper. "
+        "If that site's prior is flat, use a proper one."
+    )
+    return Finding(Kind.IMPROPER, message, (site,), index)
 
 
 def stuck_chains(run: Run) -> np.ndarray:
@@ -89,9 +108,10 @@ def stuck_chain(run: Run, stuck: np.ndarray) -> Finding | None:
     column = _steepest(run, chain, stuck)
     site, index = (None, None) if column is None else run.layout.locate(column)
     if column is not None:
+        means, units = run.means(column)
         message += (
             f"The gradient there is steepest in {run.layout.label(column)}, at "
-            f"{run.of_x.means[chain, column]:.3g} (unconstrained). "
+            f"{means[chain]:.3g}{units}. "
         )
     advice, fix = _advice(run, stuck)
     return Finding(Kind.STUCK_CHAIN, message + advice, (site,) if site else (), index, chains, fix)
@@ -123,12 +143,13 @@ def _advice(run: Run, stuck: np.ndarray) -> tuple[str, Options]:
             f"{run.chains[healthy]} ended"
         )
         if run.flat_order:
-            return f"{advice}, with init_params.", {}
+            return f"{advice}, with {run.dialect.start}.", {}
         return f"{advice}, as finding.fix does.", {"init_strategy": init_to_value(values=start)}
     step, rate = _step_sizes(run), run.stats.get("acceptance_rate")
     if rate is not None and rate.mean() < 0.05 and step.min() == step.max() > _COLLAPSED_STEP:
+        can_adapt = run.settings.get("tuning_steps") and run.dialect is NUMPYRO
         advice = f"A step size of {rounded(step[0])} is too long: let a warmup adapt it."
-        return advice, {"adapt_step_size": True} if run.settings.get("tuning_steps") else {}
+        return advice, {"adapt_step_size": True} if can_adapt else {}
     return "Cause unknown. Try other initial values, a longer warmup, and float64.", {}
 
 

@@ -1,13 +1,14 @@
 """`funnel`: the size of one site's gradient depends on the value of another."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import ndtri
 
+from leapwatch._backends.dialects import NUMPYRO
 from leapwatch._geometry.mixing import effective_size
 from leapwatch._geometry.run import Run, batches, by_batch
-from leapwatch._report.phrases import quoted, rounded
+from leapwatch._report.phrases import code, rounded
 from leapwatch._report.report import Finding, Kind
 
 _LEAST_RATIO = 4
@@ -21,16 +22,27 @@ _SMALLEST = 1e-6
 
 
 @dataclass(frozen=True)
-class _Link:
-    """Columns whose gradient is e^change times larger where the driver is high than where low."""
+class Funnel:
+    """Columns whose gradient is e^change times larger where the driver is high than where low.
+
+    Attributes:
+        narrowing: The log of how much narrower their draws are where the gradient is large.
+        affected: Every site whose gradient follows the same driver.
+    """
 
     columns: np.ndarray
     driver: int
     change: float
     narrowing: float
+    affected: tuple[str, ...] = ()
+
+    @property
+    def is_curved_ridge(self) -> bool:
+        """A funnel narrows where its gradient grows. What widens there is a ridge that bends."""
+        return bool(self.narrowing < -np.log(_LEAST_WIDENING))
 
 
-def funnel(run: Run) -> Finding | None:
+def find_funnel(run: Run) -> Funnel | None:
     if not len(run.usable) or run.layout.size < 2:
         return None
     targets = _targets(run)
@@ -51,13 +63,13 @@ def funnel(run: Run) -> Finding | None:
     owners, spans = run.layout.owners, run.layout.spans
     links = [link for link in links if owners[link.driver] == owners[strongest.driver]]
 
-    def rank(link: _Link) -> tuple[bool, int, int, float]:
+    def rank(link: Funnel) -> tuple[bool, int, int, float]:
         span = spans[owners[link.columns[0]]]
         alike = link.change / strongest.change > 0.5
         return alike, span.stop - span.start, len(link.columns), link.narrowing
 
     links.sort(key=rank, reverse=True)
-    return _finding(run, links[0], [owners[link.columns[0]] for link in links])
+    return replace(links[0], affected=tuple(dict.fromkeys(owners[[k.columns[0] for k in links]])))
 
 
 def _targets(run: Run) -> list[np.ndarray]:
@@ -104,7 +116,7 @@ def _correlations(run: Run, sizes: np.ndarray) -> np.ndarray:
 
 def _link(
     run: Run, columns: np.ndarray, size: np.ndarray, driver: int, needed: float
-) -> _Link | None:
+) -> Funnel | None:
     value = run.x[..., driver] - run.of_x.means[:, driver, None]
     order, count = np.argsort(value, axis=None), int(_END_SHARE * run.total)
     low, high = order[:count], order[-count:]
@@ -118,35 +130,53 @@ def _link(
         return None
     x = run.x[..., columns[0]].ravel().astype(float)
     narrowing = np.sign(change) * np.log(x[low].std() / x[high].std())
-    return _Link(columns, driver, change, float(np.nan_to_num(narrowing)))
+    return Funnel(columns, driver, change, float(np.nan_to_num(narrowing)))
 
 
-def _finding(run: Run, link: _Link, affected: list[str]) -> Finding:
-    site, index = run.layout.locate(link.columns[0])
-    alone = len(link.columns) == 1
-    target = run.layout.label(link.columns[0]) if alone else quoted([site])
-    driver, scale = run.layout.label(link.driver), run.layout.owners[link.driver]
-    index = index if alone else None
-    advice = f"Non-centre {quoted([site])}: {_reparam(site)}."
-    if link.narrowing < -np.log(_LEAST_WIDENING):
-        # A funnel narrows where its gradient grows. This widens, so it is a ridge that bends.
+def evidence(run: Run, funnel: Funnel) -> str:
+    side = "high" if funnel.change > 0 else "low"
+    return (
+        f"The gradient of {_target(run, funnel)} is {rounded(np.exp(abs(funnel.change)))}× larger "
+        f"where {run.layout.label(funnel.driver)} is {side} than at the opposite extreme. No one "
+        "step size suits both, so the steep part is undersampled."
+    )
+
+
+def from_draws(run: Run, funnel: Funnel, has_model: bool = False) -> Finding:
+    """What can be said where the model is unknown, or does not explain the funnel."""
+    site, index = run.layout.locate(funnel.columns[0])
+    target, driver = _target(run, funnel), run.layout.label(funnel.driver)
+    scale, index = run.layout.owners[funnel.driver], index if len(funnel.columns) == 1 else None
+    guess = "A guess, without the model: "
+    if funnel.is_curved_ridge:
         advice = f"The ridge is curved: sample {driver} as an offset from what {target} predicts."
-        site, index = run.layout.locate(link.driver)
+        site, index = run.layout.locate(funnel.driver)
     elif scale == site:
         advice = f"Sample {target} in units of the scale that {driver} sets."
-    elif link.change > 0:
+    elif has_model:
         advice = (
-            f"If {quoted([site])} is multiplied by that scale, the data pin it down: centre it "
-            f"instead. If {driver} is its precision, non-centre it: {_reparam(site)}."
+            f"{driver} is not a scale in its prior, so non-centring does not apply. A prior that "
+            f"keeps {driver} from that extreme may help."
         )
-    message = (
-        f"The gradient of {target} is {rounded(np.exp(abs(link.change)))}× larger where {driver} "
-        f"is {'high' if link.change > 0 else 'low'} than at the opposite extreme. "
-        f"No one step size suits both, so the steep part is undersampled. {advice}"
+    elif funnel.change > 0:
+        advice = (
+            f'{guess}if {driver} is the precision of "{site}", non-centre that; if it multiplies '
+            f'"{site}" and the data are strong, sample their product instead.'
+        )
+    else:
+        advice = f'{guess}if {driver} is the scale in the prior of "{site}", non-centre that.'
+        if run.dialect is NUMPYRO:
+            advice += " For a normal prior: " + code(
+                "from numpyro.handlers import reparam",
+                "from numpyro.infer.reparam import LocScaleReparam",
+                f"model = reparam(model, {{{site!r}: LocScaleReparam(0)}})",
+            )
+    sites = tuple(dict.fromkeys([site, scale, *funnel.affected]))
+    return Finding(Kind.FUNNEL, f"{evidence(run, funnel)} {advice}", sites, index)
+
+
+def _target(run: Run, funnel: Funnel) -> str:
+    column = funnel.columns[0]
+    return (
+        run.layout.label(column) if len(funnel.columns) == 1 else f'"{run.layout.owners[column]}"'
     )
-    sites = tuple(dict.fromkeys([site, scale, *affected]))
-    return Finding(Kind.FUNNEL, message, sites, index)
-
-
-def _reparam(site: str) -> str:
-    return f"numpyro.handlers.reparam(model, {{{site!r}: LocScaleReparam(0)}})"

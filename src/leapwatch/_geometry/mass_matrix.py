@@ -1,4 +1,4 @@
-"""NumPyro's arguments for a mass matrix."""
+"""A sampler's arguments for a mass matrix. BlackJAX adapts and regularises as NumPyro does."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,6 +36,8 @@ def can_estimate(run: Run, block: Sequence[str]) -> bool:
 
 
 def dense_setting(run: Run, blocks: Blocks) -> Options:
+    if not run.dialect.has_blocks:
+        return {}
     return {"dense_mass": bool(blocks) if run.flat_order else list(blocks)}
 
 

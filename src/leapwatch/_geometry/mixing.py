@@ -8,18 +8,21 @@ import numpy as np
 from scipy.special import chdtri
 
 from leapwatch._compat.arviz import of_each_column
-from leapwatch._geometry.run import Run, batches
+from leapwatch._geometry.run import Run, batches, by_batch
 
 # Vehtari et al. (2021), arXiv:1903.08008, ask for 100 effective draws a chain.
-_ESS_PER_CHAIN = 100
+ESS_PER_CHAIN = 100
 # A short run cannot reach that, however well it mixes.
 _ESS_SHARE = 0.1
 _FALSE_ALARMS = 0.01
+# ArviZ takes a millisecond or more for each column, so past this many only the worst are measured.
+_MOST_COLUMNS = 3000
+_PIECES = 10
 
 
 @dataclass(frozen=True)
 class Mixing:
-    """By column. One that is not watched has an infinite ESS and an R-hat of 1.
+    """By column. One that is not measured has an infinite ESS and an R-hat of 1.
 
     Attributes:
         least_ess: What both ESS should reach.
@@ -36,6 +39,10 @@ class Mixing:
     def ess(self) -> np.ndarray:
         return np.fmin(self.bulk, self.tail)
 
+    def kind(self, column: int) -> str:
+        """Which of the two ESS is the smaller."""
+        return "tail" if self.tail[column] < self.bulk[column] else "bulk"
+
     @property
     def poor(self) -> np.ndarray:
         # Written so that a NaN fails.
@@ -44,8 +51,9 @@ class Mixing:
 
 def measure_mixing(run: Run) -> Mixing:
     bulk, tail, rhat = (np.full(run.layout.size, value) for value in (np.inf, np.inf, 1.0))
-    for part in batches(run.x):
-        columns = part.start + np.flatnonzero(run.watched[part])
+    chosen = _suspects(run)
+    for part in batches(run.x[..., : len(chosen)]):
+        columns = chosen[part]
         if not len(columns):
             continue
         x = run.x[..., columns]
@@ -63,11 +71,32 @@ def measure_mixing(run: Run) -> Mixing:
     still = run.watched & (run.of_x.variances == 0).all(0)
     bulk[still], rhat[still] = 1, np.nan
 
-    least = min(_ESS_PER_CHAIN * len(run.chains), _ESS_SHARE * run.total)
+    least = min(ESS_PER_CHAIN * len(run.chains), _ESS_SHARE * run.total)
+    return Mixing(bulk, tail, rhat, least, float(rhat_by_chance(run, np.array(least))))
+
+
+def rhat_by_chance(run: Run, ess: np.ndarray) -> np.ndarray:
+    """The R-hat that chains which agree can reach at this ESS, among this many columns."""
     # Between m half-chains, (R-hat² − 1) × ESS ÷ m is about a chi-square over its m − 1 degrees.
     halves = 2 * max(len(run.chains), 2)
     chance = chdtri(halves - 1, _FALSE_ALARMS / max(run.watched.sum(), 1)) / (halves - 1)
-    return Mixing(bulk, tail, rhat, least, max(1.01, float(np.sqrt(1 + chance * halves / least))))
+    return np.fmax(1.01, np.sqrt(1 + chance * halves / ess))
+
+
+def _suspects(run: Run) -> np.ndarray:
+    """The columns to measure: those whose level or spread differs most between pieces of chains."""
+    watched = np.flatnonzero(run.watched)
+    if len(watched) <= _MOST_COLUMNS:
+        return watched
+
+    def unevenness(x: np.ndarray) -> np.ndarray:
+        x = x[:, : run.length - run.length % _PIECES]
+        both = np.stack([x, np.abs(x - x.mean((0, 1)))])
+        pieces = both.reshape(2, len(x) * _PIECES, -1, x.shape[2]).mean(2)
+        return np.max(pieces.var(1) / both.var((1, 2)), axis=0)
+
+    scores = np.nan_to_num(by_batch(unevenness, run.x)[watched], nan=np.inf)
+    return np.sort(watched[np.argsort(-scores)[:_MOST_COLUMNS]])
 
 
 def effective_size(values: np.ndarray, method: str = "mean") -> np.ndarray:

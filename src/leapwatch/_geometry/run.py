@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from leapwatch._backends.dialects import Dialect, dialect_of
 from leapwatch._model.layout import Layout
 from leapwatch._timing.timing import Timing
 from leapwatch._types import Options
@@ -89,6 +90,10 @@ class Run:
     def thinning(self) -> int:
         return int(self.settings.get("thinning", 1))
 
+    @property
+    def dialect(self) -> Dialect:
+        return dialect_of(str(self.settings.get("sampler", "")))
+
     @cached_property
     def gradient_sites(self) -> list[str]:
         return list(dict.fromkeys(self.layout.owners[: self.g.shape[2]]))
@@ -120,6 +125,15 @@ class Run:
         if "n_steps" in self.stats:
             return float(self.stats["n_steps"].sum(dtype=float)) * self.thinning
         return None
+
+    def means(self, column: int) -> tuple[np.ndarray, str]:
+        """Each chain's mean in the user's own units, or else with a word that says it is not."""
+        site = self.layout.owners[column]
+        draws = self.draws.get(site)
+        if draws is None or draws.shape[2:] != self.layout.shapes[site]:
+            return self.of_x.means[:, column], " (unconstrained)"
+        flat = draws.reshape(*draws.shape[:2], -1)
+        return flat[..., column - self.layout.spans[site].start].mean(1, dtype=float), ""
 
     def numbers(self, flags: np.ndarray) -> tuple[int, ...]:
         """The numbers of the flagged chains."""

@@ -47,7 +47,7 @@ def scale(run: Run) -> Finding | None:
         f"{run.layout.label(column)} {rounded(max(ratio, 1 / ratio))}× too "
         f"{'long' if ratio > 1 else 'short'}. {_cause(run, adapted[chain], column, ratio)} "
         f"For about {rounded(np.median(savings[flagged]))}× fewer gradients, use the ready "
-        "inverse_mass_matrix in finding.fix: NUTS(model, **finding.fix)."
+        f"inverse_mass_matrix in finding.fix: {run.dialect.call}."
     )
     fix = mass_matrix.ready_matrix(run, list(run.dense))
     return Finding(Kind.SCALE, message, (site,), index, chains, fix)
@@ -78,7 +78,7 @@ def _cause(run: Run, adapted: np.ndarray, column: int, ratio: float) -> str:
     added = mass_matrix.regulariser(run)
     if ratio > 1 and added * run.of_g.variance[column] > ratio**2 / 4:
         return (
-            f"NumPyro adds {added:.0e} to each adapted variance, and the posterior's there is "
-            f"{1 / run.of_g.variance[column]:.0e}: rescale the parameter or its predictor."
+            f"{run.dialect.library} adds {added:.0e} to each adapted variance, and the posterior's "
+            f"there is {1 / run.of_g.variance[column]:.0e}: rescale the parameter or its predictor."
         )
     return "Warmup has not learned its scale: lengthen it, or rescale the parameter."

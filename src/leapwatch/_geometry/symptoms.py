@@ -14,23 +14,26 @@ _DEFAULT_DEPTH = 10
 _APART_RHAT = 1.1
 
 
+def is_capped(run: Run) -> bool:
+    return bool(np.mean(run.stats.get("reached_max_treedepth", 0)) >= _LEAST_SHARE)
+
+
 def max_depth(run: Run) -> Finding | None:
-    if "reached_max_treedepth" not in run.stats:
+    if not is_capped(run):
         return None
     shares = run.stats["reached_max_treedepth"].mean(1)
-    if shares.mean() < _LEAST_SHARE:
-        return None
     depths = run.stats.get("tree_depth", np.array(_DEFAULT_DEPTH))
     cap = int(run.settings.get("max_tree_depth", depths.max()))
+    name = run.dialect.max_depth
     deeper = max(cap + 2, _DEFAULT_DEPTH)
     message = (
-        f"{percent(shares.mean())} of transitions reached max_tree_depth={cap}, where NUTS stops "
-        f"whether or not the path has turned. Use max_tree_depth={deeper}."
+        f"{percent(shares.mean())} of transitions reached {name}={cap}, where NUTS stops "
+        f"whether or not the path has turned. Use {name}={deeper}."
     )
     if cap >= _DEFAULT_DEPTH:
         message += " What makes paths this long is unknown; a reparameterisation may save more."
     chains = () if shares.min() >= _LEAST_SHARE else run.numbers(shares >= _LEAST_SHARE)
-    return Finding(Kind.MAX_DEPTH, message, chains=chains, fix={"max_tree_depth": deeper})
+    return Finding(Kind.MAX_DEPTH, message, chains=chains, fix={name: deeper})
 
 
 def separate_modes(run: Run, mixing: Mixing) -> Finding | None:
@@ -45,10 +48,10 @@ def separate_modes(run: Run, mixing: Mixing) -> Finding | None:
     own = (run.x[..., column] - means[:, None]) / np.where(sds > 0, sds, 1)[:, None]
     if np.ptp(means) <= 2 * sds.mean() or effective_size(own[..., None])[0] < mixing.least_ess:
         return None
-    space = "unconstrained " * (column < run.g.shape[2])
+    shown, units = run.means(column)
     message = (
-        f"The chains are in separate modes: each is steady, but their {space}means of "
-        f"{run.layout.label(column)} are {listed([f'{mean:.3g}' for mean in means])} (R-hat "
+        f"The chains are in separate modes: each is steady, but their means of "
+        f"{run.layout.label(column)} are {listed([f'{mean:.3g}' for mean in shown])}{units} (R-hat "
         f"{rhat_text(mixing.rhat[column])}). A longer run will not help. If the modes mirror each "
         "other, constrain a sign or an order; if not, the chains do not tell their weights."
     )
@@ -65,7 +68,7 @@ def poor_mixing(run: Run, mixing: Mixing) -> Finding | None:
     times = max(math.ceil(2 * mixing.least_ess / np.fmax(ess, 1)), 2)
     count = int(poor.sum())
     message = (
-        f"{run.layout.label(column)} has an ESS of {rounded(ess)} (at least "
+        f"{run.layout.label(column)} has a {mixing.kind(column)} ESS of {rounded(ess)} (at least "
         f"{rounded(mixing.least_ess)} is needed) and R-hat {rhat_text(rhat)}"
         f"{f'; {count - 1} more mix poorly too' if count > 1 else ''}. Cause unknown. "
         f"Run about {times}× longer."

@@ -11,7 +11,7 @@ import numpyro
 from numpyro import handlers
 from numpyro.distributions import biject_to
 from numpyro.infer import init_to_uniform
-from numpyro.infer.util import initialize_model, potential_energy
+from numpyro.infer.util import constrain_fn, initialize_model, potential_energy
 from numpyro.primitives import Messenger
 
 from leapwatch._model.layout import Layout
@@ -95,6 +95,11 @@ class Model:
 
     def position_of(self, draw: Mapping[str, Array]) -> dict[str, jax.Array]:
         return unconstrain(self.run(lambda site: draw.get(site["name"])))
+
+    def draw_of(self, position: Position) -> dict[str, jax.Array]:
+        """The values of the latent and deterministic sites, in their own units."""
+        fn = handlers.seed(self.fn, 0)
+        return constrain_fn(fn, self.args, self.kwargs, position, return_deterministic=True)
 
     def start(self, key: jax.Array, **options: object) -> Position:
         """Where NUTS would start, given ``initialize_model``'s options."""

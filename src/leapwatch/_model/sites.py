@@ -5,7 +5,9 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 import numpyro.distributions as dist
+from numpyro.distributions import constraints
 
+from leapwatch._compat.numpyro import is_masked_out
 from leapwatch._model.source import Place
 from leapwatch._types import Index, Message
 
@@ -20,6 +22,8 @@ class Site:
         family: Its distribution's name, or ``None`` for a deterministic site.
         place: The user's line that declares it.
         is_unobserved: Whether it is a latent sample site, discrete or not.
+        is_flat: Whether its own term is left out of the density, as for ``ImproperUniform``.
+        is_bounded: Whether a transform stands between its values and the sampler's.
     """
 
     shape: Index
@@ -27,12 +31,16 @@ class Site:
     family: str | None
     place: Place | None
     is_unobserved: bool
+    is_flat: bool
+    is_bounded: bool
 
     @classmethod
     def read(cls, site: Message, place: Place | None) -> "Site":
         name = type(unwrapped(site["fn"])).__name__ if site["type"] == "sample" else None
         shape, unobserved = getattr(site["value"], "shape", ()), not site.get("is_observed", True)
-        return cls(shape, dims_of(site), name, place, unobserved)
+        flat = unobserved and (name == "ImproperUniform" or is_masked_out(site["fn"]))
+        bounded = bool(name) and is_latent(site) and not _is_real(site["fn"].support)
+        return cls(shape, dims_of(site), name, place, unobserved, flat, bounded)
 
 
 def dims_of(site: Message) -> list[str]:
@@ -50,6 +58,12 @@ def unwrapped(fn: dist.Distribution) -> dist.Distribution:
     while isinstance(fn, dist.Independent | dist.ExpandedDistribution | dist.MaskedDistribution):
         fn = fn.base_dist
     return fn
+
+
+def _is_real(support: constraints.Constraint) -> bool:
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    return support is constraints.real
 
 
 def owner(name: str, latent: Container[str]) -> str:

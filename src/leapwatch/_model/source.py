@@ -1,9 +1,11 @@
 """Finds the user's own line in a stack that is mostly JAX's and NumPyro's."""
 
+import dis
 import inspect
 import itertools
 import linecache
 import os
+import re
 import sysconfig
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -53,7 +55,7 @@ def calling_place() -> Place | None:
     while frame is not None:
         frames.append((frame.f_code, frame.f_lasti))
         frame = frame.f_back
-    return first_place(itertools.dropwhile(lambda f: f[0].co_filename.startswith(_OURS), frames))
+    return first_place(itertools.dropwhile(lambda f: is_ours(f[0].co_filename), frames))
 
 
 def first_place(frames: Iterable[tuple[CodeType, int]]) -> Place | None:
@@ -61,14 +63,45 @@ def first_place(frames: Iterable[tuple[CodeType, int]]) -> Place | None:
     installed = None
     for code, offset in frames:
         file = code.co_filename
-        if file.startswith(_OURS):
+        if is_ours(file):
             break  # Further out is whoever called us, not the model.
-        if "site-packages" in file:
-            if not file.startswith(_LIBRARIES[:2]) and f"{os.sep}funsor{os.sep}" not in file:
-                installed = installed or _place(code, offset, file)
-        elif not file.startswith(_LIBRARIES):
+        if is_library(file):
+            # The outermost is the package's model; those within are the libraries that it calls.
+            if not installed or _package(installed.file) != _package(file):
+                installed = _place(code, offset, file)
+        elif not _is_installed(file) and not file.startswith(_LIBRARIES):
             return _place(code, offset, file)
     return installed
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_OURS)
+
+
+def is_library(file: str) -> bool:
+    """Whether this is an installed package other than those that every model runs through."""
+    return _is_installed(file) and _package(file) not in ("jax", "numpyro", "funsor", "leapwatch")
+
+
+def is_in_loop(code: CodeType, offset: int) -> bool:
+    """Whether a Python loop in this function holds the instruction."""
+    return any(start <= offset <= end for start, end in _loops(code))
+
+
+def _is_installed(file: str) -> bool:
+    return bool(_package(file))
+
+
+@lru_cache(maxsize=4096)
+def _package(file: str) -> str:
+    found = re.search(r"(?:site|dist)-packages[\\/]([^\\/]+)", file)
+    return found[1] if found else ""
+
+
+@lru_cache(maxsize=4096)
+def _loops(code: CodeType) -> list[tuple[int, int]]:
+    jumps = (step for step in dis.get_instructions(code) if "BACKWARD" in step.opname)
+    return [(jump.argval, jump.offset) for jump in jumps]
 
 
 # Code objects compare equal across files, so the file is part of the cache's key.

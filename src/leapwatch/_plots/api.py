@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from leapwatch._replay.api import replay
+from leapwatch._report.phrases import listed
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -55,7 +56,8 @@ def plot_gradients(
 
     Args:
         run: objectthing that `diagnose` takes.
-        var_names: The sites to show. A leading ``~`` leaves a site out.
+        var_names: The sites to show. A leading ``~`` leaves a site out. By default, and without
+            ``coords``, those that a diagnosis of the draws blames, if it blames any.
         coords: The labels to show, by dimension.
         max_panels: The most parameters to show. A warning says if there are more.
 
@@ -63,17 +65,27 @@ def plot_gradients(
         The matplotlib figure.
     """
     _require_matplotlib()
+    from leapwatch._plots import blame
     from leapwatch._plots.gradients import draw_gradients
     from leapwatch._trace import selection
 
     groups = _groups(run)
     gradients = _gradients(groups)
     selection.check_coords(coords, gradients)
+    findings = blame.findings_in(groups) if var_names is None and not coords else ()
+    funnel = blame.funnel_pair(findings, gradients)
+    first: list[selection.Element] = []
+    if findings:
+        gradients, first = blame.blamed_elements(findings, gradients)
     gradients = selection.select_coords(selection.select_variables(gradients, var_names), coords)
     positions = selection.select_coords(groups["unconstrained_posterior"], coords)
     stats = selection.select_coords(groups["sample_stats"], coords)
-    panels, note = selection.choose_panels(gradients, max_panels)
-    return draw_gradients(positions, gradients, stats, panels, note)
+    limit = max_panels - 1 if funnel and max_panels > 1 else max_panels
+    panels, note = selection.choose_panels(gradients, limit, first)
+    if findings:
+        kinds = listed(list(dict.fromkeys(finding.kind for finding in findings)))
+        note = f"Sites in the findings: {kinds}" + f" ({note})" * bool(note)
+    return draw_gradients(positions, gradients, stats, panels, note, funnel)
 
 
 def plot_gradient_norm(

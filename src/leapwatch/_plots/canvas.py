@@ -24,8 +24,25 @@ DIVERGENCE: Options = {"color": RED, "marker": "x", "linestyle": "none", "zorder
 _COLUMNS = 4
 
 
+class _ShownOnce(Figure):
+    """A notebook shows a cell's value, and then every figure that pyplot still holds."""
+
+    def _repr_html_(self) -> str | None:
+        if "inline" in plt.get_backend():
+            plt.close(self)
+        return super()._repr_html_()
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return object.__new__, (Figure,), self.__getstate__()
+
+
 def new_figure(width: float, height: float) -> Figure:
-    return plt.figure(figsize=(width, height), layout="constrained")
+    return plt.figure(figsize=(width, height), layout="constrained", FigureClass=_ShownOnce)
+
+
+def thinned(count: int, most: int) -> slice:
+    """At most so many of these draws, which is all that the eye can tell apart."""
+    return slice(None, None, max(math.ceil(count / most), 1))
 
 
 def grid_shape(panels: int) -> tuple[int, int]:
@@ -71,16 +88,19 @@ def finish(figure: Figure, keys: Iterable[Artist]) -> Figure:
     return figure
 
 
-def scale_to_fit(axes: Axes, values: Iterable[np.ndarray]) -> None:
-    """Start the y axis at zero, or make it logarithmic if the values span more than a factor 20."""
-    joined = np.concatenate([np.ravel(x) for x in values])
-    positive = joined[np.isfinite(joined) & (joined > 0)]
+def scale_to_fit(axes: Axes, values: np.ndarray, early: int = 0) -> None:
+    """Start the y axis at zero, or make it logarithmic if the values span more than a factor 20.
+
+    The first ``early`` draws may run off the axis: a chain's first steps would flatten the rest.
+    """
+    positive = values[:, early:][np.isfinite(values[:, early:]) & (values[:, early:] > 0)]
     if positive.size and positive.max() / 20 > positive.min():
         axes.set_yscale("log")
         narrow = positive.max() / 100 < positive.min()
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 3) if narrow else (1,), numticks=7))
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.set_ylim(float(positive.min()) / 1.5, float(positive.max()) * 1.5)
     else:
         axes.set_ylim(0, 1.1 * float(positive.max()) if positive.size else 1)
 

@@ -9,6 +9,7 @@ from leapwatch._plots.phases import Stretch, divergent
 from leapwatch._report.text import plot_text
 
 _MAX_ROWS = 8
+_MOST_POINTS = 4000
 
 
 def norm_over(gradients: xr.Dataset) -> np.ndarray:
@@ -29,17 +30,29 @@ def draw_gradient_norm(phases: list[Stretch], norms: list[np.ndarray], title: st
         for i, (values, marks) in enumerate(zip(norm, marked, strict=True)):
             axes, colour = grid[i % rows], canvas.chain_colour(i, len(chains))
             alpha = 1 if rows == len(chains) else 0.3
-            axes.plot(phase.iterations, values, color=colour, linewidth=0.6, alpha=alpha)
+            axes.plot(
+                *_envelope(phase.iterations, values), color=colour, linewidth=0.6, alpha=alpha
+            )
             axes.plot(phase.iterations[marks], values[marks], markersize=5, **canvas.DIVERGENCE)
     for axes, chain in zip(grid, chains, strict=False):
         label = f"chain {chain}" if rows == len(chains) else f"{len(chains)} chains"
         axes.set_ylabel(plot_text(label))
         axes.margins(x=0.005)
         keys = canvas.shade_warmup(axes, phases[0].iterations[-1] if phases[0].prefix else 0)
-    canvas.scale_to_fit(grid[0], norms)
+    early = norms[0].shape[1] // 4 * bool(phases[0].prefix and len(phases) > 1)
+    canvas.scale_to_fit(grid[0], np.concatenate(norms, axis=1), early)
     lost = sum(np.count_nonzero(~np.isfinite(norm)) for norm in norms)
     grid[0].set_title(plot_text(title) + f" ({lost} not finite)" * bool(lost), loc="left")
     grid[-1].set_xlabel("iteration")
     if not phases[-1].prefix:
         keys += canvas.divergence_keys(phases[-1].stats)
     return canvas.finish(figure, keys)
+
+
+def _envelope(iterations: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A long line as each stretch's least and greatest, which looks the same and keeps spikes."""
+    if len(values) <= _MOST_POINTS:
+        return iterations, values
+    starts = np.linspace(0, len(values), _MOST_POINTS // 2, endpoint=False).astype(int)
+    ends = np.stack([np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)], axis=1)
+    return np.repeat(iterations[starts], 2), ends.ravel()

@@ -2,6 +2,7 @@
 
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -12,6 +13,7 @@ from leapwatch._report.text import plot_text
 from leapwatch._trace.selection import Element
 from leapwatch._types import Options
 
+_MOST_DOTS = 8000
 _DOTS: Options = {"s": 7, "linewidths": 0, "alpha": 0.5, "rasterized": True}
 _NORMAL: Options = {"color": "black", "linestyle": "--", "linewidth": 1}
 
@@ -22,28 +24,46 @@ def draw_gradients(
     stats: xr.Dataset,
     panels: list[Element],
     note: str,
+    funnel: tuple[Element, Element] | None = None,
 ) -> Figure:
-    rows, columns = canvas.grid_shape(len(panels))
+    """``funnel`` is a parameter and the scale that it narrows with, which get a panel first."""
+    count = len(panels) + bool(funnel)
+    rows, columns = canvas.grid_shape(count)
     figure = canvas.new_figure(max(2.7 * columns, 7), max(2.2 * rows, 3) + 0.7)
     diverged = divergent(stats)
     chains, draws = diverged.shape
+    kept = canvas.thinned(draws, max(_MOST_DOTS // chains, 1))
     colours = to_rgba_array([canvas.chain_colour(i, chains) for i in range(chains)])
     # Draw by draw, so that the last chain does not hide the others.
-    colours = np.tile(colours, (draws, 1))
-    for i, panel in enumerate(panels):
-        axes = figure.add_subplot(rows, columns, i + 1)
+    colours = np.tile(colours, (len(range(draws)[kept]), 1))
+
+    def scatter(number: int, x: np.ndarray, y: np.ndarray) -> Axes:
+        axes = figure.add_subplot(rows, columns, number + 1)
+        axes.scatter(x[:, kept].T, y[:, kept].T, c=colours, **_DOTS)
+        marks = canvas.thinned(int(diverged.sum()), _MOST_DOTS)
+        axes.plot(x[diverged][marks], y[diverged][marks], markersize=5, **canvas.DIVERGENCE)
+        return axes
+
+    if funnel:
+        member, scale = funnel
+        axes = scatter(0, scale.of(positions), member.of(positions))
+        axes.set(
+            title="Funnel",
+            xlabel=plot_text(f"unconstrained {scale.title}"),
+            ylabel=plot_text(member.title),
+        )
+    for i, panel in enumerate(panels, bool(funnel)):
         x, gradient = panel.of(positions), panel.of(gradients)
-        axes.scatter(x.T, gradient.T, c=colours, **_DOTS)
-        axes.plot(x[diverged], gradient[diverged], markersize=5, **canvas.DIVERGENCE)
+        axes = scatter(i, x, gradient)
         finite = x[np.isfinite(x)].astype(float)
         if finite.size and (variance := finite.var()) > 0:
             ends = np.array([finite.min(), finite.max()])
             axes.plot(ends, (finite.mean() - ends) / variance, **_NORMAL)
         lost = np.count_nonzero(~np.isfinite(x) | ~np.isfinite(gradient))
         axes.set_title(plot_text(panel.title) + f" ({lost} not finite)" * bool(lost))
-        if i % columns == 0:
+        if i % columns == 0 or (funnel and i == 1):
             axes.set_ylabel("gradient")
-        if i + columns >= len(panels):
+        if i + columns >= count:
             axes.set_xlabel("unconstrained position")
     if note:
         figure.suptitle(note)

@@ -28,7 +28,7 @@ def draw_timing(timing: Timing, phases: list[Stretch]) -> Figure:
     when = "in warmup" if phases[-1].prefix else "while sampling"
     total = counts[:, last].sum()
     with np.errstate(divide="ignore", invalid="ignore"):
-        _draw_series(cost, middles, seconds / counts)
+        _draw_series(cost, middles, seconds / counts, len(bins[0][0]) // 20 * (len(bins) > 1))
         mean = duration(seconds[:, last].sum() / total)
     cost.set_title(f"Seconds per {unit}: {mean} {when}", loc="left")
     cost.yaxis.set_major_formatter(EngFormatter(unit="s"))
@@ -70,7 +70,7 @@ def _binned(phase: Stretch, counter: str | None) -> tuple[np.ndarray, ...]:
     return middles, *totals
 
 
-def _draw_series(axes: Axes, iterations: np.ndarray, by_chain: np.ndarray) -> None:
+def _draw_series(axes: Axes, iterations: np.ndarray, by_chain: np.ndarray, early: int = 0) -> None:
     for i, values in enumerate(by_chain):
         axes.plot(iterations, values, color=canvas.chain_colour(i, len(by_chain)), linewidth=1.2)
-    canvas.scale_to_fit(axes, [by_chain])
+    canvas.scale_to_fit(axes, by_chain, early)

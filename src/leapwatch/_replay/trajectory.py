@@ -35,6 +35,7 @@ class Trajectory:
         divergence: What made the transition diverge, or ``"none"``.
         divergent_step: The first step at which it had, if any.
         mismatch: How this path differs from the one that the run took, if it does.
+        is_jump: Whether it diverged at a finite step in the density, which no step size avoids.
     """
 
     steps: np.ndarray
@@ -48,6 +49,7 @@ class Trajectory:
     divergence: str
     divergent_step: int | None
     mismatch: str | None
+    is_jump: bool
 
 
 class Integrator:
@@ -99,12 +101,15 @@ class Integrator:
             nearest = np.lexsort((np.abs(energy[eligible] - float(after.energy)), gaps))[0]
             mismatch = _mismatch(gaps[nearest], error[judged], energy[0], after)
         cause, first = _divergence(lp, gradients, error) if after.diverging else ("none", None)
-        if first and cause != "energy-error":
+        is_jump = False
+        if first:
             sign = int(np.sign(steps[first]))
             origin = np.flatnonzero(steps == steps[first] - sign)[0]
             point = jax.tree.map(lambda x: x[origin], points)
-            if error[origin] > _ASTRAY or self._overflows(point, sign * size, before):
+            if error[origin] > _ASTRAY:
                 cause = "energy-error"
+            elif jump := self._plunge(point, sign * size, before):
+                cause, is_jump = "energy-error", jump > MAX_ENERGY_ERROR / 2
 
         order = np.argsort(steps)
         return Trajectory(
@@ -119,6 +124,7 @@ class Integrator:
             divergence=cause,
             divergent_step=None if first is None else int(steps[first]),
             mismatch=mismatch,
+            is_jump=is_jump,
         )
 
     def _walk(self, state: HMCState, count: int, size: np.ndarray) -> tuple[Any, Any, Any]:
@@ -136,22 +142,26 @@ class Integrator:
             visited.append((step + sign, point, energy))
         return jax.tree.map(lambda *column: np.stack(list(map(np.asarray, column))), *visited)
 
-    def _overflows(self, point: IntegratorState, size: np.ndarray, state: HMCState) -> bool:
-        """Whether the density falls far enough to diverge before a step stops giving numbers.
+    def _plunge(self, point: IntegratorState, size: np.ndarray, state: HMCState) -> float | None:
+        """How suddenly the density falls far enough to diverge, if it does while it is a number.
 
         In a funnel one step can take a scale to exp(-500), which is no fault of the model's code.
+        The result is the fall across the last of many halvings: next to nothing unless it jumps.
         """
-        finite, broken, trial = size * 0, size, size
-        for _ in range(_HALVINGS):
-            end, _ = self._leapfrog(point, trial, state.adapt_state.inverse_mass_matrix, self._data)
-            rise = float(end.potential_energy) - float(point.potential_energy)
-            if np.isfinite(rise) and rise > MAX_ENERGY_ERROR:
-                return True
-            finite, broken = (trial, broken) if np.isfinite(rise) else (finite, trial)
-            if finite == broken:
-                break
-            trial = (finite + broken) / 2
-        return False
+
+        def rise(length: np.ndarray) -> float:
+            mass = state.adapt_state.inverse_mass_matrix
+            end = self._leapfrog(point, length, mass, self._data)[0]
+            return float(end.potential_energy) - float(point.potential_energy)
+
+        near, far, low, high = size * 0, size, 0.0, rise(size)
+        for _ in range(0 if -np.inf < high <= MAX_ENERGY_ERROR else _HALVINGS):
+            middle = (near + far) / 2
+            if -np.inf < (found := rise(middle)) <= MAX_ENERGY_ERROR:
+                near, low = middle, found
+            else:
+                far, high = middle, found
+        return high - low if MAX_ENERGY_ERROR < high < np.inf else None
 
 
 def _gaps(

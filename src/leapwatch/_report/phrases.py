@@ -1,7 +1,11 @@
 """Numbers and lists as findings write them."""
 
 import math
+import re
 from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from leapwatch._types import Index
 
@@ -45,3 +49,28 @@ def which_chains(chains: Sequence[int]) -> str:
 
 def subscript(index: Index | None) -> str:
     return f"[{', '.join(map(str, index))}]" if index else ""
+
+
+def figure(value: ArrayLike) -> str:
+    return f"{float(np.asarray(value)):.4g}".replace("nan", "NaN")
+
+
+def figures(values: ArrayLike) -> str:
+    """A number, or a short view of a vector or matrix, on one line."""
+    values = np.asarray(values)
+    if values.ndim == 0:
+        return figure(values)
+    return " ".join(np.array2string(values, threshold=6, edgeitems=2, precision=4).split())
+
+
+def code(*statements: str) -> str:
+    """Python to end a sentence with. The first statement is an import."""
+    return f"`{'; '.join(statements)}`"
+
+
+def split_code(text: str) -> tuple[str, list[str]]:
+    """Undo `code`: the words before it, and its statements."""
+    found = re.search(r" `((?:from|import) .*)`$", text)
+    if not found:
+        return text, []
+    return text[: found.start()], re.split(r"; (?=from |import |model = |jax\.)", found[1])

@@ -7,10 +7,14 @@ from enum import StrEnum
 from typing import Any, Literal
 
 from leapwatch._pickles import stored
+from leapwatch._report.phrases import split_code
 from leapwatch._report.text import encodable, html_block, html_text, printable
+from leapwatch._types import Options
 
 _WIDTH = 100
 _MAX_LINES = 24
+
+Bottleneck = Literal["code", "geometry", "compile"] | None
 
 
 @stored
@@ -18,18 +22,25 @@ class Kind(StrEnum):
     """What a finding is about. Each member equals its string, such as ``"funnel"``."""
 
     BAD_DATA = "bad-data"
+    BROADCAST = "broadcast"
     BAD_INIT = "bad-init"
     NONFINITE_VALUE = "nonfinite-value"
     NONFINITE_GRADIENT = "nonfinite-gradient"
     WRONG_GRADIENT = "wrong-gradient"
+    IMPROPER = "improper"
+    SATURATED = "saturated"
+    NO_GRADIENT = "no-gradient"
     PRECISION = "precision"
     COMPILE = "compile"
     SLOW_BACKWARD = "slow-backward"
+    SLOW_OPERATION = "slow-operation"
+    UNIDENTIFIED = "unidentified"
     STUCK_CHAIN = "stuck-chain"
     CORRELATION = "correlation"
     FUNNEL = "funnel"
     SCALE = "scale"
     DIVERGENCES = "divergences"
+    LOW_ENERGY = "low-energy"
     MAX_DEPTH = "max-depth"
     POOR_MIXING = "poor-mixing"
     BIAS = "bias"
@@ -47,7 +58,9 @@ class Finding:
         index: The element of the first site, or ``None`` if no single element is at fault.
         chains: The chains affected; empty where that does not apply.
         fix: Kernel arguments that cure it, as in ``NUTS(model, **finding.fix)``; empty if the
-            model or the data must change.
+            model or the data must change. For a BlackJAX run they are `run_blackjax`'s.
+        reparam: A change of variables that cures it and keeps the posterior, as in
+            ``numpyro.handlers.reparam(model, finding.reparam)``; empty if there is none.
     """
 
     kind: Kind
@@ -56,6 +69,10 @@ class Finding:
     index: tuple[int, ...] | None = None
     chains: tuple[int, ...] = ()
     fix: Mapping[str, Any] = field(default_factory=dict)
+    reparam: Mapping[str, Any] = field(default_factory=dict)
+
+    def __setstate__(self, state: Options) -> None:
+        vars(self).update({"reparam": {}, **state})
 
     def __str__(self) -> str:
         return encodable(f"[{self.kind}] {printable(self.message)}")
@@ -70,11 +87,14 @@ class Report:
         findings: Worst first; empty for a healthy model.
         bottleneck: ``"code"``, ``"geometry"``, ``"compile"`` or ``None``.
         summary: The lines that open the report. Their wording may change.
+        trustworthy: Whether a run's draws can be used, however slowly they came; ``None`` if there
+            is too little to judge by, or no run.
     """
 
     findings: tuple[Finding, ...] = ()
-    bottleneck: Literal["code", "geometry", "compile"] | None = None
+    bottleneck: Bottleneck = None
     summary: tuple[str, ...] = ()
+    trustworthy: bool | None = None
 
     def __repr__(self) -> str:
         lines = [part for line in self.summary for part in _wrap(encodable(printable(line)))]
@@ -88,11 +108,18 @@ class Report:
         return "\n".join(lines if self.findings else [*lines, "No findings."])
 
     def _repr_html_(self) -> str:
-        summary = "".join(f"<div>{html_text(line)}</div>" for line in self.summary)
-        items = "".join(f"<li><b>{f.kind}</b>: {html_text(f.message)}</li>" for f in self.findings)
+        summary = "".join(f"<div>{_html(line)}</div>" for line in self.summary)
+        items = "".join(f"<li><b>{f.kind}</b>: {_html(f.message)}</li>" for f in self.findings)
         body = f"<ol>{items}</ol>" if items else "<div>No findings.</div>"
         return html_block(summary + body)
 
 
 def _wrap(line: str) -> list[str]:
-    return textwrap.wrap(line, _WIDTH, subsequent_indent="   ", break_on_hyphens=False)
+    """Code at the end of a line gets lines of its own, unbroken, so that it can be pasted."""
+    prose, code = split_code(line)
+    return [*textwrap.wrap(prose, _WIDTH, subsequent_indent="   ", break_on_hyphens=False), *code]
+
+
+def _html(line: str) -> str:
+    prose, code = split_code(line)
+    return html_text(prose) + f"<pre>{'<br>'.join(map(html_text, code))}</pre>" * bool(code)

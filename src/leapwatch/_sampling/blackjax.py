@@ -49,6 +49,7 @@ def run_blackjax(
     num_chains: int = 1,
     thinning: int = 1,
     target_acceptance_rate: float = 0.8,
+    adapt_mass_matrix: bool = True,
     progress_bar: bool = True,
     callbacks: Callback | Iterable[Callback] | None = (),
     gradients: bool | Sequence[str] = True,
@@ -67,6 +68,7 @@ def run_blackjax(
         rng_key: A PRNG key.
         target_acceptance_rate: What warmup adapts the step size to. The arguments from
             ``num_warmup`` to ``save_warmup`` are otherwise those of `MCMC`.
+        adapt_mass_matrix: ``False`` keeps ``inverse_mass_matrix`` as it is given.
         **parameters: The algorithm's own, such as ``num_integration_steps``. Warmup starts from
             ``step_size`` and ``inverse_mass_matrix``; give a square one to adapt a dense matrix.
 
@@ -91,7 +93,13 @@ def run_blackjax(
     options = RunOptions(read_callbacks(callbacks), progress_bar)
     selection = read_selection(gradients)
     kernel = Kernel(
-        algorithm, log_density, parameters, num_warmup, target_acceptance_rate, selection
+        algorithm,
+        log_density,
+        parameters,
+        num_warmup,
+        target_acceptance_rate,
+        selection,
+        adapt_mass_matrix,
     )
     keys = unstack(jax.random.split(rng_key, num_chains), num_chains)
     # A chain splits its key in three, so a fourth is independent of those.

@@ -10,6 +10,7 @@ import xarray as xr
 
 from leapwatch._arguments import require_counts
 from leapwatch._trace.names import Names
+from leapwatch._types import Index
 
 VarNames = str | Sequence[str] | None
 Coords = Mapping[str, Any] | None
@@ -70,14 +71,19 @@ def select_coords(group: xr.Dataset, coords: Coords) -> xr.Dataset:
     return group
 
 
-def choose_panels(group: xr.Dataset, limit: int) -> tuple[list[Element], str]:
+def choose_panels(
+    group: xr.Dataset, limit: int, first: Sequence[Element] = ()
+) -> tuple[list[Element], str]:
     """At most ``limit`` panels, and a note on the rest.
 
     Sites take turns, so that a long vector cannot crowd out the scale that governs it.
     """
     require_counts(1, max_panels=limit)
     turns = itertools.zip_longest(*map(elements, group.data_vars.values()))
-    panels = list(itertools.islice(filter(None, itertools.chain.from_iterable(turns)), limit))
+    rest = (p for p in itertools.chain.from_iterable(turns) if p and p not in first)
+    panels = list(
+        itertools.islice(itertools.chain({p.title: p for p in first}.values(), rest), limit)
+    )
     if not panels:
         raise ValueError("var_names leaves nothing to plot, or the chosen sites are empty.")
     order = {name: i for i, name in enumerate(group.data_vars)}
@@ -106,3 +112,10 @@ def elements(array: xr.DataArray, site: str | None = None) -> Iterator[Element]:
         index = dict(zip(sizes, position, strict=True))
         labels = ", ".join(str(values[dim][i]) for dim, i in index.items())
         yield Element((site or name) + f"[{labels}]" * bool(index), name, index)
+
+
+def element_at(array: xr.DataArray, index: Index | None) -> Element:
+    """One scalar of a variable: the first, unless there is an index."""
+    sizes = list(_own_sizes(array).values())
+    number = int(np.ravel_multi_index(index, sizes)) if index else 0
+    return next(itertools.islice(elements(array), number, None))

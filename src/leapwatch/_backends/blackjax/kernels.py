@@ -57,6 +57,7 @@ class Kernel:
     warmup: int
     target_acceptance_rate: float
     gradients: observations.Selection
+    adapts_mass: bool
 
     @property
     def is_hamiltonian(self) -> bool:
@@ -155,6 +156,7 @@ class Kernel:
         """One step of ``blackjax.window_adaptation``, which offers only a loop of its own."""
         (restart, learn_step, mean_step), (_, learn_mass, close) = self._adaptations(state.tuned)
         in_window, ends_window = build_schedule(self.warmup)[state.iteration].astype(bool)
+        in_window, ends_window = in_window & self.adapts_mass, ends_window & self.adapts_mass
         step, mass = state.adapting
         step = learn_step(step, state.stats["acceptance_rate"])
         mass = jax.lax.cond(in_window, lambda: learn_mass(mass, state.inner.position), lambda: mass)

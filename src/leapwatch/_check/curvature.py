@@ -1,0 +1,80 @@
+"""`scale` and `correlation`: curvature near the mode that will make warmup crawl."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from leapwatch._check.target import Point, Target
+from leapwatch._check.widths import Width, moved, width_of
+from leapwatch._model.layout import spaced
+from leapwatch._report.phrases import rounded
+from leapwatch._report.report import Finding, Kind
+
+# NUTS starts with one step size for all, and stops a path at 1023 steps.
+_SCALE_RATIO = 3000
+_RIDGE_RATIO = 500
+_MOST_COLUMNS = 40
+_FAR = 30
+
+
+def stiffness(target: Target, path: Sequence[Point]) -> Finding | None:
+    """Only coefficients are judged: at the mode of a hierarchy, curvature says nothing."""
+    structure, layout = target.structure, target.layout
+    multiplied = {product.site for product in structure.products}
+    sites = [
+        site
+        for site in structure.latent
+        if not target.sites[site].is_bounded
+        and not structure.inputs[site].every
+        and set(structure.children(site)) <= set(structure.observed)
+        and site not in multiplied
+    ]
+    point = path[-1]
+    columns = [
+        c for site in sites for c in spaced(layout.ranges[site], _MOST_COLUMNS // len(sites) or 1)
+    ]
+    widths = list(filter(None, (width_of(target, point, c) for c in columns[:_MOST_COLUMNS])))
+    if len(widths) < 2 or any(_is_far(point, width) for width in widths):
+        return None
+    narrow, wide = (pick(widths, key=lambda width: width.scale) for pick in (min, max))
+    if (ratio := wide.scale / narrow.scale) >= _SCALE_RATIO:
+        site, index = layout.locate(narrow.coordinate)
+        message = (
+            f"Near the mode {layout.label(narrow.coordinate)} needs steps {rounded(ratio)}× "
+            f"shorter than {layout.label(wide.coordinate)}, so warmup will crawl. Standardise "
+            "its predictor, or sample it in units near its own scale."
+        )
+        return Finding(Kind.SCALE, message, (site,), index)
+    return _ridge(target, point, widths)
+
+
+def _is_far(point: Point, width: Width) -> bool:
+    """Whether the climb ended many scales short of the mode."""
+    return abs(float(point.gradient[width.coordinate])) * width.scale > _FAR
+
+
+def _ridge(target: Target, point: Point, widths: list[Width]) -> Finding | None:
+    columns = [width.coordinate for width in widths]
+
+    def turn(width: Width) -> np.ndarray:
+        behind, ahead = (moved(target, point, width.coordinate, s * width.scale) for s in (-1, 1))
+        step = float(ahead.position[width.coordinate]) - float(behind.position[width.coordinate])
+        return (behind.gradient[columns].astype(float) - ahead.gradient[columns]) / step
+
+    hessian = np.array([turn(width) for width in widths])
+    hessian /= np.sqrt(np.outer(np.diag(hessian), np.diag(hessian)))
+    if not np.isfinite(hessian).all():
+        return None
+    values, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
+    # Differences are only as good as they are symmetric, and a saddle is no mode.
+    error = np.abs(hessian - hessian.T).max()
+    if not max(abs(values[0]), error) * _RIDGE_RATIO**2 <= values[-1]:
+        return None
+    first, second = (columns[i] for i in np.argsort(-np.abs(vectors[:, 0]))[:2])
+    layout = target.layout
+    message = (
+        f"Near the mode {layout.label(first)} and {layout.label(second)} lie on a ridge over "
+        f"{_RIDGE_RATIO}× longer than wide, so warmup will crawl. Centre the predictors, and drop "
+        "any that the others determine."
+    )
+    return Finding(Kind.CORRELATION, message, tuple(dict.fromkeys(layout.owners[[first, second]])))

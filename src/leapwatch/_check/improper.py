@@ -1,0 +1,70 @@
+"""`improper`: a direction in which the posterior never falls off."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from leapwatch._check.climb import climb
+from leapwatch._check.elements import element
+from leapwatch._check.target import Point, Target
+from leapwatch._check.widths import log_mass, typical_point, width_of
+from leapwatch._report.phrases import quoted
+from leapwatch._report.report import Finding, Kind
+
+_COORDINATES = 6
+# How far to go: in conditional scales, or for a bounded site in its own logarithm.
+_FAR, _FAR_IN_LOG = 1e4, 12.0
+# A proper posterior has lost far more of its log mass than this by then.
+_MOST_LOSS = 5.0
+
+
+def improper(target: Target, points: Sequence[Point]) -> Finding | None:
+    """Hold one parameter far out and let the rest follow. Only a flat prior can allow that."""
+    flat = [site for site in target.layout.shapes if target.sites[site].is_flat]
+    if not flat or not points:
+        return None
+    base = typical_point(target, points)
+    mass, columns = log_mass(target, base), target.layout.columns(flat)
+    for column in _candidates(target, base, flat):
+        site, index = target.layout.locate(column)
+        own = float(base.position[column])
+        width = width_of(target, base, column)
+        reach = _FAR * max(width.scale, abs(own) / _FAR) if width else 100 * (1 + abs(own))
+        reach = _FAR_IN_LOG if target.sites[site].is_bounded else reach
+        for sign in (np.sign(own) or 1) * np.array([1, -1]):
+            far = _follow(target, base, column, own + sign * reach, columns)
+            if (
+                far
+                and far.value >= base.value - _MOST_LOSS
+                and log_mass(target, far) >= mass - _MOST_LOSS
+            ):
+                message = (
+                    f"The posterior is improper: as {element(site, index)} goes "
+                    f"{'up' if sign > 0 else 'down'} without limit, the density does not fall off. "
+                    f"The prior of {quoted(flat)} is flat, and the data do not make up for it, as "
+                    "with separable classes or a redundant term. Use a proper prior."
+                )
+                return Finding(Kind.IMPROPER, message, tuple(dict.fromkeys([site, *flat])), index)
+    return None
+
+
+def _candidates(target: Target, base: Point, flat: list[str]) -> list[int]:
+    """The largest element of each site, and then the next largest."""
+    sizes = np.abs(base.position)
+    ranked = [
+        (rank, -sizes[column], column)
+        for site in flat
+        for rank, column in enumerate(sorted(target.layout.ranges[site], key=lambda c: -sizes[c]))
+    ]
+    return [column for *_, column in sorted(ranked)[:_COORDINATES]]
+
+
+def _follow(
+    target: Target, base: Point, column: int, value: float, flat: np.ndarray
+) -> Point | None:
+    alone, along_ray = base.position.copy(), base.position.copy()
+    if value * base.position[column] > 0:
+        along_ray[flat] *= value / base.position[column]
+    alone[column] = along_ray[column] = value
+    starts = [point for point in map(target.at, (alone, along_ray)) if point.smooth]
+    return climb(target, max(starts, key=lambda p: p.value), column)[0][-1] if starts else None

@@ -1,0 +1,74 @@
+"""`saturated`: a clamp that leaves badly fitted observations without a gradient."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from leapwatch._check.target import Point, Target
+from leapwatch._model.layout import spaced
+from leapwatch._report.phrases import percent
+from leapwatch._report.report import Finding, Kind
+
+_POINTS = 16
+# NumPyro clamps a probability at one float from 1, whose complement's logarithm is -16 in float32.
+_BAD_FIT = -10
+_LEAST_SHARE = 0.1
+
+
+def saturated(target: Target, points: Sequence[Point], label: str, often: float) -> Finding | None:
+    """Report a site that is flat at a share ``often`` of these points or more."""
+    points = spaced([point for point in points if point.defined], _POINTS)
+    for name in target.structure.observed if points else ():
+        fed_by = [
+            site for site in target.layout.shapes if site in target.structure.inputs[name].smooth
+        ]
+        if not fed_by or not (cause := _clamp(target, name)):
+            continue
+        suspects = [point for point in points if _fits_badly(target, name, point)]
+        if len(suspects) < often * len(points):
+            continue
+        shares = _flat_shares(target, name, suspects)
+        if (count := int((shares >= _LEAST_SHARE).sum())) >= often * len(points):
+            message = (
+                f'The likelihood of "{name}", {target.location(name)}, is flat at {count} of '
+                f"{len(points)} {label}: {percent(float(np.median(shares)))} of its observations "
+                f"fit badly there and yet give no gradient. {cause}"
+            )
+            return Finding(Kind.SATURATED, message, (name, *fed_by))
+    return None
+
+
+def _clamp(target: Target, name: str) -> str | None:
+    """What could flatten this site's term, and the cure."""
+    if (target.sites[name].family or "").endswith("Probs"):
+        return (
+            "Its probabilities round to 0 or 1, where NumPyro clamps them. Pass logits= in place "
+            "of probs=sigmoid(...) or softmax(...), and standardise the predictors."
+        )
+    clamps = (
+        site for site in target.structure.inputs[name].smooth if site in target.structure.clamps
+    )
+    if site := min(clamps, default=None):
+        return (
+            f"The likely cause is the clamp at {target.structure.clamps[site]}. Use a smooth link, "
+            "such as jax.nn.softplus, or start inside its range."
+        )
+    return None
+
+
+def _fits_badly(target: Target, name: str, point: Point) -> bool:
+    return bool(np.mean(target.states(point.position)[name].log_prob < _BAD_FIT) >= _LEAST_SHARE)
+
+
+def _flat_shares(target: Target, name: str, points: Sequence[Point]) -> np.ndarray:
+    """At each point, the share of elements that fit badly and do not change a short way off."""
+    signs = np.random.default_rng(0).choice([-1, 1], target.size)
+    shares = []
+    for point in points:
+        nearby = point.position + 1e-3 * signs * (np.abs(point.position) + 1e-3)
+        here, there = (
+            target.states(position.astype(target.dtype))[name].log_prob
+            for position in (point.position, nearby)
+        )
+        shares.append(np.mean((here < _BAD_FIT) & (here == there)))
+    return np.array(shares)

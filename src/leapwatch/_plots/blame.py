@@ -1,0 +1,52 @@
+"""The sites that a diagnosis blames, which the plots show unless they are told otherwise."""
+
+import numpy as np
+import xarray as xr
+
+from leapwatch._compat.arviz import Datasets
+from leapwatch._diagnose.columns import read_run
+from leapwatch._geometry.findings import ModelEvidence, examine
+from leapwatch._plots.canvas import thinned
+from leapwatch._report.report import Finding, Kind
+from leapwatch._trace.names import Names
+from leapwatch._trace.selection import Element, element_at
+
+# Enough to find what is to blame, however long the run.
+_MOST_DRAWS = 4000
+
+
+def findings_in(groups: Datasets) -> tuple[Finding, ...]:
+    """Those that name a site with a gradient, from the draws alone."""
+    sizes = groups["gradients"].sizes
+    kept = thinned(sizes["draw"], max(_MOST_DRAWS // sizes["chain"], 100))
+    fewer = {k: v.isel(draw=kept) if "draw" in v.dims else v for k, v in groups.items()}
+    with np.errstate(all="ignore"):
+        run = read_run(fewer)
+        found = examine(run, ModelEvidence()).findings
+    return tuple(f for f in found if f.sites and f.sites[0] in run.gradient_sites)
+
+
+def blamed_elements(
+    findings: tuple[Finding, ...], gradients: xr.Dataset
+) -> tuple[xr.Dataset, list[Element]]:
+    """The blamed sites, and any single elements of them that the findings name."""
+    names = Names.read(gradients.attrs)
+    sites = dict.fromkeys(names.variable(site) for f in findings for site in f.sites)
+    named = [
+        element_at(gradients[names.variable(f.sites[0])], f.index) for f in findings if f.index
+    ]
+    return gradients[[site for site in sites if site in gradients]], named
+
+
+def funnel_pair(
+    findings: tuple[Finding, ...], gradients: xr.Dataset
+) -> tuple[Element, Element] | None:
+    names = Names.read(gradients.attrs)
+    for finding in findings:
+        sites = [names.variable(site) for site in finding.sites[:2]]
+        if finding.kind == Kind.FUNNEL and len(sites) == 2 and sites[1] in gradients:
+            member, scale = (gradients[site] for site in sites)
+            # Each element may have a scale of its own.
+            index = finding.index if scale.shape == member.shape else None
+            return element_at(member, finding.index), element_at(scale, index)
+    return None
