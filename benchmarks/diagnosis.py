@@ -1,7 +1,7 @@
 """How often `lw.diagnose` is right: `python -m benchmarks.diagnosis [part or model ...]`.
 
 The parts are `faults`, `held-out` and `healthy`; by default all of them run. A model's name, as in
-tests/diagnose_models.py, runs that model alone.
+tests/models/diagnose.py, runs that model alone.
 """
 
 import sys

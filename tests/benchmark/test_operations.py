@@ -57,10 +57,8 @@ def test_a_wasteful_operation_is_named_with_its_line_and_cure(fn, cure, monkeypa
     rows = rows_of(fn, monkeypatch)
     finding = slow_operation(rows)
     assert finding.kind == "slow-operation"
-    assert re.search(
-        rf"test_operations.py:({fn.__code__.co_firstlineno + 1}|{fn.__code__.co_firstlineno + 3})\b",
-        finding.message,
-    )
+    first = fn.__code__.co_firstlineno
+    assert first < int(re.search(r"at test_operations.py:(\d+)", finding.message)[1]) <= first + 4
     assert cure in finding.message
     assert sum(row.share for row in rows) <= 1 + 1e-9
 

@@ -23,14 +23,13 @@ SOME_FAULTY = (
     *("timestamps", "huge_constant", "huge_counts", "clock", "unrolled_filter"),
     *("column_against_row", "column_in_the_mean", "sudden_switch", "parameter_as_index"),
     *("rounded_probabilities", "clipped_rate", "separable", "safety_bound", "raw_income"),
-    *("raw_year", "fine_staircase"),
+    *("raw_year", "fine_staircase", "jump"),
 )
 SOME_SOUND = (
     "centred_schools",
     "masked",
     "state_space",
     "enumerated",
-    "jump",
     "vague_poisson",
     "replicates",
     "flat_but_proper",

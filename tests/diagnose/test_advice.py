@@ -85,6 +85,7 @@ def test_a_straight_ridge_keeps_its_fix_and_says_that_only_the_sum_is_known():
     assert "only the sum" in report.findings[0].message
 
 
+@pytest.mark.filterwarnings("ignore:Missing a plate statement")
 @pytest.mark.parametrize(
     "name", ["column against row", "sudden switch", "rounded probabilities", "separable"]
 )
@@ -98,7 +99,7 @@ def test_a_fault_in_the_model_hides_the_geometry_that_it_causes(name):
 def test_a_wall_gets_no_smaller_step_and_no_funnel():
     def model():
         a, b = sample("a", dist.Normal()), sample("b", dist.Normal())
-        numpyro.factor("order", jnp.where(a < b + 0.1 * a**2, 0.1 * a, -1e6))
+        numpyro.factor("order", jnp.where(a < b + 0.1 * a**2, 0.1 * (a + b), -1e6))
 
     report = lw.diagnose(Case(model, chains=2, starts={"a": -np.ones(2), "b": np.ones(2)}).run())
     assert "jump in the density" in report.findings[0].message

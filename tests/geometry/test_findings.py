@@ -397,7 +397,7 @@ def test_a_low_ess_is_distrusted_whatever_the_bottleneck():
 
 def test_chains_that_differ_a_little_are_distrusted():
     x, _ = normal(np.eye(1), "a", draws=3000)
-    x["a"][0] *= 1.5
+    x["a"][0] += 0.4
     assert 'R-hat is 1.02 for "a"' in lw.diagnose(trace(x)).summary[0]
 
 

@@ -151,7 +151,7 @@ def kinks(x, y):
     sample("y", dist.Laplace(slope * jax.nn.relu(x - knot) + jnp.abs(knot), 0.5), obs=y)
 
 
-@sound(X, 4.0 * (X > 0) + 0.3 * NOISE)
+@faulty("no-gradient", "change", None, X, 4.0 * (X > 0) + 0.3 * NOISE)
 def jump(x, y):
     change = sample("change", dist.Normal())
     level = jnp.where(x > change, sample("level", dist.Normal(0, 5)), 0)
@@ -540,13 +540,13 @@ def parameter_as_index(y):
     sample("y", dist.Normal(jnp.asarray(X)[lag.astype(int)], 1), obs=y)
 
 
-RAW = 2500 * np.random.default_rng(1).normal(size=(200, 2))
-BOUGHT = (np.random.default_rng(2).logistic(size=200) < RAW @ [5e-4, -3e-4]).astype(int)
+RAW = 3000 * np.random.default_rng(1).normal(size=(300, 3))
+BOUGHT = (RAW @ [4e-4, -3e-4, 1e-4] > np.random.default_rng(2).logistic(size=300)).astype(int)
 
 
 @faulty("saturated", "y", None, RAW, BOUGHT, says=("logits=",))
 def rounded_probabilities(x, y):
-    weights = sample("weights", dist.Normal(0, 5).expand([2]))
+    weights = sample("weights", dist.Normal(0, 5).expand([3]))
     sample("y", dist.Bernoulli(probs=jax.nn.sigmoid(x @ weights)), obs=y)
 
 
@@ -584,12 +584,12 @@ def safety_bound(t, y):
     sample("y", dist.Normal(height * jnp.exp(-rate * t), 0.1), obs=y)
 
 
-@faulty("scale", "weights", (1,), RAW * [4e-4, 20], BOUGHT, says=("Standardise",))
+@faulty("scale", "weights", (1,), RAW[:, :2] * [4e-4, 20], BOUGHT, says=("Standardise",))
 def raw_income(x, y):
     sample("y", dist.Bernoulli(logits=x @ sample("weights", dist.Normal(0, 5).expand([2]))), obs=y)
 
 
-@faulty("correlation", "per_year", None, 2015 + X, Y, says=("ridge",))
+@faulty("correlation", "start", None, 2015 + X, Y, says=("ridge",))
 def raw_year(year, y):
     start, per_year = sample("start", dist.Normal(0, 1e5)), sample("per_year", dist.Normal(0, 50))
     sample("y", dist.Normal(start + per_year * year, 1), obs=y)

@@ -62,7 +62,7 @@ class Case:
         return mcmc
 
     def diagnose(self, mcmc):
-        return lw.diagnose(lw.to_arviz(mcmc) if self.from_trace else mcmc)
+        return lw.diagnose(lw.to_arviz(mcmc) if self.from_trace else mcmc, progress_bar=False)
 
     def is_answered_by(self, report):
         if not report.findings or report.findings[0].kind != self.kind:

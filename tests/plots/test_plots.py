@@ -329,7 +329,7 @@ def test_a_long_run_is_drawn_with_few_points_and_early_warmup_flattens_nothing()
 
 def test_a_notebook_shows_a_figure_once_whether_or_not_it_is_the_cells_value(monkeypatch):
     monkeypatch.delenv("MPLBACKEND")
-    setup = "import leapwatch as lw, numpy; from tests.models.traces import *; t = trace(*normal([[1]]))"
+    setup = "import leapwatch as lw; from tests.models.traces import *; t = trace(*normal([[1]]))"
     cells = [
         f"{setup}\nlw.plot_gradients(t)",
         "lw.plot_gradients(t)",

@@ -97,7 +97,8 @@ def time_operations(
 
 def slow_operation(rows: Sequence[OperationCost]) -> Finding | None:
     """A plain matrix product is the work that a regression has to do, and no finding."""
-    if not rows or rows[0].share < _MOSTLY:
+    # One wasteful matrix is often built on one line and used on the next.
+    if not rows or rows[0].share < (_MOSTLY / 2 if rows[0].advice else _MOSTLY):
         return None
     top = rows[0]
     if not top.advice and not set(top.operations) & (_FACTORISATIONS | _LOOPS):

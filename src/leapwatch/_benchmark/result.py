@@ -16,6 +16,7 @@ from leapwatch._pickles import stored
 from leapwatch._report.report import Finding
 from leapwatch._report.text import encodable
 from leapwatch._timing.running import Estimate
+from leapwatch._types import Options
 
 FORMAT_VERSION = 1
 
@@ -89,7 +90,14 @@ class Benchmark:
             "ratio": self.ratio,
             "winner": self.winner and self.winner.name,
         }
-        document = {"format_version": FORMAT_VERSION, **asdict(self), **derived}
+        document: Options = {"format_version": FORMAT_VERSION, **asdict(self), **derived}
+        # Format 1 has these fields only where they hold something.
+        for part, name in [
+            (document, "operations"),
+            *((f, "reparam") for f in document["findings"]),
+        ]:
+            if not part[name]:
+                del part[name]
         return json.dumps(_without_infinities(document), indent=2, allow_nan=False)
 
     def __repr__(self) -> str:

@@ -116,11 +116,11 @@ def check_at(target: Target, positions: Values) -> tuple[Finding, ...]:
 
 
 def check_start(target: Target, init_strategy: InitStrategy) -> Finding | None:
-    """Whether this strategy starts absurdly far out."""
+    """Whether this strategy starts absurdly far out, or where a clamp hides the way back."""
     rng = np.random.default_rng(0)
     with tracing(), expecting_bad_numbers():
-        found = far_start(target, draw_points(target, init_strategy, rng), rng)
-    return found[0] if found else None
+        starts = draw_points(target, init_strategy, rng)
+        return far_start(target, starts, rng) or saturated(target, starts, "starts", often=0.5)
 
 
 def _validate(init_strategy: object, rng_key: object) -> None:
@@ -171,9 +171,8 @@ def _examine(
     if any(findings):
         return findings
     # What is left is finite and smooth. Each of these would also show as the ones after it.
-    far = far_start(target, starts, rng)
     return [
-        (far and far[0])
+        far_start(target, starts, rng)
         or saturated(target, starts, "starts", often=0.5)
         or no_gradient(target)
         or (stiffness(target, path) if path else None)

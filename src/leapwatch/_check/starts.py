@@ -128,10 +128,8 @@ def _misplaced(
     return next(causes, None), None
 
 
-def far_start(
-    target: Target, starts: list[Point], rng: np.random.Generator
-) -> tuple[Finding, list[Point]] | None:
-    """Starts that are finite but absurdly far from the prior's mass, and starts that are not."""
+def far_start(target: Target, starts: list[Point], rng: np.random.Generator) -> Finding | None:
+    """Starts that are finite but absurdly far from the prior's mass."""
     starts = spaced([point for point in starts if point.defined], _FAR_POINTS)
     states = [target.states(point.position) for point in starts]
     for site in target.layout.shapes if starts else ():
@@ -152,5 +150,5 @@ def far_start(
             "that is there for safety alone, or use init_strategy=numpyro.infer.init_to_median."
         )
         fix = {"init_strategy": init_to_median}
-        return Finding(Kind.BAD_INIT, message, (site,), index or None, fix=fix), good
+        return Finding(Kind.BAD_INIT, message, (site,), index or None, fix=fix)
     return None

@@ -211,7 +211,9 @@ class ModelAdviser:
         return None
 
     def _unidentified(self) -> Finding | None:
-        if not self._target.structure.products:
+        target = self._target
+        has_matrix = any(len(shape) > 1 for shape in target.layout.shapes.values())
+        if not (target.structure.products or has_matrix):
             return None
         held = {product.site for product in self._scaled}
         turning = self._likelihood.rotates()

@@ -172,7 +172,9 @@ def _geometry(
         shape = model.adviser.shape(run, funnel, mixing.poor | troubled)
     else:
         shape = Shape(from_draws(run, funnel), True) if funnel else Shape()
-    if ridge and shape.finding and set(ridge.sites) & set(shape.finding.sites):
+    # A funnel can stand beside a ridge in other sites. Any other shape is the ridge's own cause.
+    tied = ridge.sites[: 1 if shape.is_biased else None] if ridge else ()
+    if shape.finding and set(tied) & set(shape.finding.sites):
         ridge = None
     if ridge and model.adviser:
         ridge = model.adviser.about_ridge(run, ridge)

@@ -30,7 +30,7 @@ def draw_gradients(
     count = len(panels) + bool(funnel)
     rows, columns = canvas.grid_shape(count)
     figure = canvas.new_figure(max(2.7 * columns, 7), max(2.2 * rows, 3) + 0.7)
-    diverged = divergent(stats)
+    diverged = divergent(stats if stats.sizes else positions[["chain", "draw"]])
     chains, draws = diverged.shape
     kept = canvas.thinned(draws, max(_MOST_DOTS // chains, 1))
     colours = to_rgba_array([canvas.chain_colour(i, chains) for i in range(chains)])
