@@ -3,10 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+# ArviZ 1.x leaves a lazy NumPyro behind, which loads twice if a submodule is imported before it.
+import numpyro as _numpyro  # noqa: F401
+
 from leapwatch._pickles import _unpickle  # noqa: F401
 from leapwatch._report.report import Finding, Report
 from leapwatch._sampling.mcmc import MCMC
-from leapwatch._sampling.stoppers import DivergenceLimit, TimeLimit
+from leapwatch._sampling.stoppers import Converged, DivergenceLimit, TimeLimit
 from leapwatch._timing.progress import Progress, StopSampling
 from leapwatch._timing.running import Estimate
 from leapwatch._timing.timing import Timing
@@ -42,6 +45,7 @@ _ON_DEMAND = {
 
 __all__ = [
     "MCMC",
+    "Converged",
     "DivergenceLimit",
     "Estimate",
     "Finding",

@@ -541,7 +541,7 @@ def parameter_as_index(y):
 
 
 RAW = 3000 * np.random.default_rng(1).normal(size=(300, 3))
-BOUGHT = (RAW @ [4e-4, -3e-4, 1e-4] > np.random.default_rng(2).logistic(size=300)).astype(int)
+BOUGHT = (np.random.default_rng(2).logistic(size=300) < RAW @ [4e-4, -3e-4, 1e-4]).astype(int)
 
 
 @faulty("saturated", "y", None, RAW, BOUGHT, says=("logits=",))

@@ -109,3 +109,8 @@ assert not jax._src.xla_bridge.backends_are_initialized()
 print(*{"arviz", "matplotlib", "xarray", "zarr", "pandas", "blackjax"} & sys.modules.keys())
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "\n"
+
+
+def test_importing_arviz_first_leaves_numpyro_whole():
+    program = "import arviz, leapwatch, numpyro; numpyro.infer.initialization.init_to_sample"
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -19,10 +19,13 @@ from leapwatch._benchmark.sites import time_sites
 from leapwatch._benchmark.subject import Subject, from_density, from_model
 from leapwatch._benchmark.variants import AXES, environment, variants
 from leapwatch._benchmark.verdicts import slow_backward
+from leapwatch._compat.jax import all_equations
 from leapwatch._display.task_bar import TaskBar
 from leapwatch._model.model import Model
 from leapwatch._types import InitStrategy, Kwargs, ModelFn, PyTree
 from leapwatch._wrapper.wrapper import tracing
+
+_SOLVERS = ("while", "custom_vjp")
 
 
 def benchmark(
@@ -86,6 +89,8 @@ def benchmark(
         subject = build(model)
         bar.stage("value and gradient")
         passes = time_passes(subject, mode, budget, bar.say)
+        program = jax.make_jaxpr(subject.density)(subject.position)
+        has_solver = any(e.primitive.name.startswith(_SOLVERS) for e in all_equations(program.eqns))
         if by_site:
             bar.stage("cost by site")
             sites = time_sites(subject, mode, budget, bar.say)
@@ -118,7 +123,7 @@ def benchmark(
         sites=tuple(sites),
         alternatives=tuple(rows),
         findings=(
-            *slow_backward(value, gradient, sites, dimension, forward),
+            *slow_backward(value, gradient, sites, dimension, forward, has_solver),
             *filter(None, [slow_operation(operations)]),
         ),
         operations=tuple(operations),

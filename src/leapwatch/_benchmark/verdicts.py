@@ -19,7 +19,12 @@ _LEAST_GAIN = 1.1
 
 
 def slow_backward(
-    value: Estimate, gradient: Estimate, sites: Sequence[SiteCost], dimension: int, forward: bool
+    value: Estimate,
+    gradient: Estimate,
+    sites: Sequence[SiteCost],
+    dimension: int,
+    forward: bool,
+    has_solver: bool = True,
 ) -> tuple[Finding, ...]:
     """A finding if the gradient costs far more than the value."""
     if gradient.seconds < max(_SLOW_SECONDS, _SLOW_RATIO * value.seconds):
@@ -40,8 +45,13 @@ def slow_backward(
     else:
         message += (
             "Look for an ODE solver's adjoint, a custom derivative, or a loop that indexes a large "
-            "array. For an ODE, differentiate through fixed steps in a scan. With few parameters "
-            f'(here {dimension}), forward mode may be faster: try compare=["mode"].'
+            "array. For an ODE, differentiate through fixed steps in a scan."
+            if has_solver
+            else "Look for a loop that indexes a large array, or that does much in each turn."
+        )
+        message += (
+            f" With few parameters (here {dimension}), forward mode may be faster: try "
+            'compare=["mode"].'
         )
     return (Finding(Kind.SLOW_BACKWARD, message, sites=blamed),)
 

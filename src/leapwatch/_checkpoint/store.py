@@ -124,10 +124,15 @@ class StoredRun:
         }
         for chain, groups in enumerate(recording.adaptation):
             state |= _flatten(("adaptation", chain), groups)
+        reached = {}
+        for chain, window in enumerate(recording.windows if recording.is_young else ()):
+            if len(window):
+                state |= _flatten(("window", chain), window.rows(len(window)))
+                reached[str(chain)] = window.iteration
         # The rows go last: a save counts once they are whole. Any that an interrupted save left
         # must go first, or they would count with the new state.
         remove_entry(self._path("rows", number))
-        write_entry(self._path("state", number), Entry({}, state))
+        write_entry(self._path("state", number), Entry({"windows": reached}, state))
         write_entry(self._path("rows", number), Entry(_progress_note(recording), rows))
         remove_entry(self._path("state", number - 2))
         self._saves, self._saved_rows = number, lengths
@@ -148,6 +153,7 @@ class StoredRun:
         if state:
             chains = range(recording.schedule.chains)
             recording.adaptation = [_nest(("adaptation", c), state.arrays) for c in chains]
+            _fill_windows(recording, state)
         return recording, listed - self._saves
 
     def resume(self, recording: Recording) -> None:
@@ -175,6 +181,7 @@ class StoredRun:
             if [x.shape for x in leaves] != [x.shape for x in host_leaves(recording.states)]:
                 raise ValueError(f"The sampler's state in {self.folder} is of another shape.")
             recording.states = rebuild(recording.states, leaves)
+            _fill_windows(recording, state)
 
     def _path(self, kind: str, number: int) -> Path:
         return self.folder / f"{kind}_{number}"
@@ -212,6 +219,11 @@ def _adds_up(recording: Recording, pieces: Mapping[Any, Groups], note: Options) 
         for chain, tally in enumerate(note["tallies"])
         for phase, rows in recording.schedule.rows_after(tally["iteration"]).items()
     )
+
+
+def _fill_windows(recording: Recording, state: Entry) -> None:
+    for chain, iteration in state.note.get("windows", {}).items():
+        recording.windows[int(chain)].append(_nest(("window", int(chain)), state.arrays), iteration)
 
 
 def _flatten(prefix: Key, groups: Groups) -> dict[Key, np.ndarray]:

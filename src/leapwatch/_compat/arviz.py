@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias, TypeGuard
 
 import arviz as az
+import numpy as np
 import xarray as xr
 
 _HAS_DATATREE = not az.__version__.startswith("0.")
@@ -36,8 +37,9 @@ def groups_of(trace: Trace) -> Datasets:
     return {name: trace[name] for name in trace.groups()}
 
 
-def of_each_column(statistic: Any, columns: Any, **options: Any) -> Any:
+def of_each_column(name: str, columns: np.ndarray, **options: object) -> np.ndarray:
     """``arviz.ess`` or ``arviz.rhat`` of an array of shape (column, chain, draw)."""
+    statistic = getattr(az, name)
     if _HAS_DATATREE:
         # A Dataset would stay in a cycle with ArviZ's accessor, and its memory with it.
         return statistic(columns, chain_axis=1, draw_axis=2, **options)

@@ -9,6 +9,7 @@ import numpy as np
 
 from leapwatch._compat.jax import enable_x64
 from leapwatch._display.task_bar import TaskBar
+from leapwatch._driver.recording import FEWEST_FOR_GEOMETRY
 from leapwatch._report.report import Report
 from leapwatch._wrapper.wrapper import tracing
 
@@ -32,16 +33,21 @@ def diagnose(source: object, *, progress_bar: bool = True) -> Report:
         run. Its summary says what could not be looked at.
     """
     from leapwatch._check.api import expecting_bad_numbers
-    from leapwatch._diagnose.columns import read_run
+    from leapwatch._diagnose.columns import read_recent, read_run
     from leapwatch._diagnose.evidence import SampledDensity
+    from leapwatch._diagnose.outlook import Outlook
     from leapwatch._diagnose.verdict import write_report
     from leapwatch._geometry.findings import ModelEvidence, examine
+    from leapwatch._geometry.provisional import provisional, with_provisional
     from leapwatch._trace.reader import read_groups
 
     # Frozen and non-finite draws are among the things that we look for.
     with TaskBar("diagnose", 4, progress_bar, _QUIET_SECONDS) as bar, np.errstate(all="ignore"):
         bar.stage("reading the run")
-        run, model = read_run(read_groups(source)), SampledDensity.of(source)
+        groups, model = read_groups(source), SampledDensity.of(source)
+        run = read_run(groups)
+        is_young = "stop_reason" in run.settings and run.length < FEWEST_FOR_GEOMETRY
+        recent = read_recent(groups) if is_young else None
         why = "it needs an MCMC with NUTS, HMC or BarkerMH"
         evidence = ModelEvidence(notes=(f"the model's code ({why})",))
         with contextlib.ExitStack() as stack:
@@ -54,8 +60,11 @@ def diagnose(source: object, *, progress_bar: bool = True) -> Report:
                 evidence = model.evidence(run)
             bar.stage("examining the draws")
             found = examine(run, evidence)
+            if recent and not evidence.faults:
+                latest = dataclasses.replace(recent[0], flat_order=run.flat_order)
+                found = with_provisional(found, provisional(latest, recent[1], evidence.adviser))
             bar.stage("finding the bottleneck")
-            return write_report(run, found, evidence, model)
+            return write_report(run, found, evidence, model, Outlook.of(groups, run))
 
 
 def gradient_summary(

@@ -6,8 +6,10 @@ import numpy as np
 
 from leapwatch._benchmark.operations import slow_operation
 from leapwatch._diagnose.evidence import SampledDensity
+from leapwatch._diagnose.outlook import Outlook
+from leapwatch._driver.recording import FEWEST_FOR_GEOMETRY
 from leapwatch._geometry import mass_matrix
-from leapwatch._geometry.findings import FEWEST_DRAWS, FEWEST_FOR_GEOMETRY, Diagnosis, ModelEvidence
+from leapwatch._geometry.findings import FEWEST_DRAWS, Diagnosis, ModelEvidence
 from leapwatch._geometry.run import Run
 from leapwatch._report.phrases import code, counted, percent, quoted, rhat_text, rounded
 from leapwatch._report.report import Bottleneck, Finding, Kind, Report
@@ -61,10 +63,14 @@ class Verdict(NamedTuple):
 
 
 def write_report(
-    run: Run, found: Diagnosis, evidence: ModelEvidence, model: SampledDensity | None
+    run: Run,
+    found: Diagnosis,
+    evidence: ModelEvidence,
+    model: SampledDensity | None,
+    outlook: Outlook | None,
 ) -> Report:
     """The model is timed only if the verdict depends on it."""
-    bottleneck, reason, more = _bottleneck(run, found, model)
+    bottleneck, reason, more = _bottleneck(run, found, model, outlook)
     judged = run.length >= FEWEST_FOR_GEOMETRY and found.mixing is not None
     trustworthy = False if found.doubts else True if judged else None
     lines = [
@@ -74,6 +80,7 @@ def write_report(
         _time_line(run),
         _product_line(run, found.ess),
         _draws_line(run, found),
+        str(outlook) if outlook and run.length < FEWEST_FOR_GEOMETRY else None,
         f"Bottleneck: {bottleneck or 'none found'}. {reason}",
     ]
     if gaps := [*_gaps(run), *evidence.notes]:
@@ -82,12 +89,20 @@ def write_report(
     return Report(findings, bottleneck, tuple(filter(None, lines)), trustworthy)
 
 
-def _bottleneck(run: Run, found: Diagnosis, model: SampledDensity | None) -> Verdict:
+def _bottleneck(
+    run: Run, found: Diagnosis, model: SampledDensity | None, outlook: Outlook | None
+) -> Verdict:
     timing, kinds = run.timing, {finding.kind for finding in found.findings}
     setup = timing.init_seconds + timing.compile_seconds
     running = timing.warmup_seconds + timing.sampling_seconds
     if kinds & _IN_THE_CODE:
         return Verdict("code", "The model is at fault, and that can look like bad geometry.")
+    is_young = run.length < FEWEST_FOR_GEOMETRY
+    if outlook and is_young and (kinds or outlook.wait >= max(_LONG_SECONDS, setup)):
+        return Verdict(*outlook.bottleneck(bool(kinds)))
+    # What is still to come counts as well, unless the run was meant to end here.
+    if outlook and not str(run.settings["stop_reason"]).startswith("converged"):
+        running += outlook.wait
     if setup >= max(_LONG_SETUP, running) and kinds <= _ONLY_SLOW:
         fact = f"{percent(setup / (setup + running))} of the time went before the first draw."
         if loop := model and model.unrolled_loop():

@@ -10,8 +10,9 @@ from leapwatch._display.health import ChainHealth, stall_warning
 from leapwatch._display.screens import Screen
 from leapwatch._report.text import duration
 from leapwatch._timing import clock
+from leapwatch._timing.forecast import Forecast
 from leapwatch._timing.meter import pool_timings
-from leapwatch._timing.progress import Progress
+from leapwatch._timing.progress import EffectiveDraws, Progress
 from leapwatch._timing.timing import Timing
 
 _REDRAW_SECONDS = 0.1
@@ -38,20 +39,14 @@ class _Chain:
     def own_seconds(self) -> float:
         return self.timing.warmup_seconds + self.timing.sampling_seconds
 
-    def remaining(self, total: int) -> float | None:
-        if self.timing.iteration is None:
-            return None
-        # Chains that take turns on a core need more wall time than their own.
-        own = self.own_seconds - self.own_seconds_before
-        stretch = (self.last_seen - self.first_seen) / own if own > 0 else 1.0
-        return (total - self.iteration) * self.timing.iteration.seconds * max(stretch, 1.0)
-
 
 class Bar:
     """Shows the stages before sampling, then each chain's progress, then where the time went."""
 
-    def __init__(self, screen: Screen, chains: int, total: int) -> None:
+    def __init__(self, screen: Screen, chains: int, total: int, in_order: bool = False) -> None:
         self._screen, self._total = screen, total
+        self._forecast = Forecast(chains, total, in_order)
+        self._ess: EffectiveDraws | None = None
         self._chains = [_Chain() for _ in range(chains)]
         self._stage, self._stage_began = "", 0.0
         self._drawn, self._drawn_phase = -float("inf"), ""
@@ -75,6 +70,7 @@ class Bar:
             if iteration:
                 phase = "warmup" if iteration <= warmup else "sampling"
                 self._chains[i] = _Chain(phase, iteration, timing=timing)
+                self._forecast.update(i, phase, iteration, timing, live=False)
         if done := sum(iteration for iteration, _ in chains):
             self.say(f"Resuming from the checkpoint: {done} of {self._total * len(chains)} done.")
 
@@ -88,11 +84,19 @@ class Bar:
             chain.first_seen, chain.own_seconds_before = now, chain.own_seconds
         chain.last_seen = now
         chain.health.update(progress)
+        self._forecast.update(progress.chain, progress.phase, progress.iteration, progress.timing)
         self._draw()
         for kind, warning in chain.health.warnings(progress.chain).items():
             self._say_once(kind, warning)
         if not chain.health.alarm and "settled" not in self._said:
             self._say_once("settled", lines.settled_sentence(progress.timing))
+        for finding in progress.findings:
+            if finding.kind not in self._said:
+                self._say_once(finding.kind, lines.likely_cause(finding, self._forecast.whole()))
+
+    def note_ess(self, ess: EffectiveDraws) -> None:
+        self._ess = ess
+        self._say_once("ess", lines.too_few_draws(ess, len(self._chains)))
 
     def waiting(self, chain: int, seconds: float) -> None:
         """Keep the clock running while a chunk takes its time."""
@@ -152,12 +156,18 @@ class Bar:
             return
         self._drawn, self._drawn_phase = now, phase
         width, count = self._screen.width(), len(self._chains)
+        left = self._forecast.remaining()
         if count == 1 or (width is not None and count <= _MAX_LINES):
-            rows = [self._row(i) for i in range(count)]
+            rows = [self._row(i, left[i]) for i in range(count)]
         else:
             behind = sorted(range(count), key=self._urgency)[:_SLOWEST]
-            rows = [self._summary(), *(self._row(i) for i in behind)]
-        self._screen.draw(lines.aligned(rows, width), phase)
+            rows = [self._summary(), *(self._row(i, left[i]) for i in behind)]
+        shown = lines.aligned(rows, width)
+        # The closing lines would keep a figure from some seconds before the end.
+        if self._ess and not final:
+            note = lines.ess_note(self._ess)
+            shown = [*shown, note[:width]] if width else [f"{shown[0]}, {note}"]
+        self._screen.draw(shown, phase)
 
     def _urgency(self, index: int) -> tuple[bool, bool, int, float]:
         chain = self._chains[index]
@@ -174,7 +184,7 @@ class Bar:
         until = chain.last_seen if chain.iteration == self._total else clock.now()
         return until - chain.first_seen + chain.own_seconds_before
 
-    def _row(self, index: int) -> lines.Row:
+    def _row(self, index: int, remaining: float | None) -> lines.Row:
         chain = self._chains[index]
         digits = len(str(len(self._chains) - 1))
         return lines.Row(
@@ -182,7 +192,7 @@ class Bar:
             done=chain.iteration,
             total=self._total,
             elapsed=self._elapsed(chain),
-            remaining=chain.remaining(self._total),
+            remaining=remaining,
             timing=chain.total or chain.timing,
             notes=_notes([chain], chain.timing) if chain.iteration else (),
             alarm=chain.health.alarm,
@@ -191,19 +201,14 @@ class Bar:
     def _summary(self) -> lines.Row:
         chains = self._chains
         timing = pool_timings([chain.timing for chain in chains], 0.0, 0.0)
-        known = [left for c in chains if (left := c.remaining(self._total)) is not None]
         alarms = sum(bool(chain.health.alarm) for chain in chains)
-        begun = [c for c in chains if c.iteration]
-        # Chains that have not begun are waiting their turn, and will take as long as the others.
-        whole = [self._elapsed(c) + (c.remaining(self._total) or 0.0) for c in begun]
-        queued = (len(chains) - len(begun)) * sum(whole) / max(len(begun), 1)
         first = min((c for c in chains if c.last_seen), key=lambda c: c.first_seen, default=None)
         return lines.Row(
             label=f"{len(chains)} chains {_PHASES[self._phase()]}",
             done=sum(chain.iteration for chain in chains),
             total=self._total * len(chains),
             elapsed=clock.now() - first.first_seen + first.own_seconds_before if first else 0.0,
-            remaining=max(known) + queued if known else None,
+            remaining=self._forecast.whole(),
             timing=pool_timings([c.total or c.timing for c in chains], 0.0, 0.0),
             notes=_notes(chains, timing),
             alarm=f"{alarms} STUCK" if alarms else "",

@@ -13,6 +13,7 @@ _STUCK_DRAWS = 100
 _COLLAPSED_STEP = {"warmup": 1e-12, "sampling": 1e-6}
 _STALL_SECONDS = 10.0
 _STALL_FACTOR = 20
+_LONGEST_TREE = 1023
 
 
 class ChainHealth:
@@ -90,7 +91,7 @@ def stall_warning(chain: int, seconds: float, timing: Timing) -> str | None:
         return None
     found = headline(timing)
     usual = f"; {found[0].lower()} usually takes {duration(found[1].seconds)}" if found else ""
-    return (
-        f"Warning: chain {chain} has given no result for {duration(seconds)}{usual}. "
-        "A solver in the model may be stuck, or one trajectory may be very long."
-    )
+    cause = "A loop inside the model may be failing to end."
+    if not timing.gradient or _LONGEST_TREE * timing.gradient.seconds > seconds / 4:
+        cause = f"One trajectory can take {_LONGEST_TREE} gradients, so it may just be slow."
+    return f"Warning: chain {chain} has given no result for {duration(seconds)}{usual}. {cause}"

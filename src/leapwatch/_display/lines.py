@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 from tqdm import tqdm
 
-from leapwatch._report.text import printable
+from leapwatch._report.phrases import rounded, split_code
+from leapwatch._report.report import Finding
+from leapwatch._report.text import duration, printable
+from leapwatch._timing.progress import ESS_PER_CHAIN, EffectiveDraws
 from leapwatch._timing.running import Estimate
 from leapwatch._timing.timing import Timing, drift_sentence, rate, time_spent
 
@@ -74,6 +77,31 @@ def settled_sentence(timing: Timing) -> str | None:
     if found is None or not found[1].settled:
         return None
     return f"{found[0]} takes {found[1]}, the sampler's own work included."
+
+
+def likely_cause(finding: Finding, remaining: float | None) -> str:
+    prose, statements = split_code(printable(finding.message))
+    # The code belongs to the last sentence, and `diagnose` gives it once it has seen the model.
+    prose = prose.rpartition(". ")[0] + "." if statements else prose
+    return prose + (
+        f" At this rate the run needs about {duration(remaining)} more." if remaining else ""
+    )
+
+
+def ess_note(ess: EffectiveDraws) -> str:
+    mark = "≤ " if ess.is_upper_bound else "~"
+    return f"least ESS {mark}{rounded(ess.ess)}, {mark}{rounded(ess.per_second)} effective draws/s"
+
+
+def too_few_draws(ess: EffectiveDraws, chains: int) -> str | None:
+    final, needed = ess.ess / ess.done, ESS_PER_CHAIN * chains
+    # An early figure is rough, so the run has to be well on its way, and well short.
+    if ess.done < 0.2 or final >= needed / 2:
+        return None
+    return (
+        f"Warning: at this rate the run will end with an ESS of about {rounded(final)}, and "
+        f"{needed:,} are needed. lw.diagnose(mcmc) may say why, even if you stop it now."
+    )
 
 
 def closing_sentence(timing: Timing, stop_reason: str | None) -> str:

@@ -75,7 +75,7 @@ class Terminal:
                     file=self._stream, bar_format="{desc}", leave=False, ncols=1000, nrows=1000
                 )
                 self._bars.append(bar)
-            for bar, line in zip(self._bars, lines, strict=False):
+            for bar, line in zip(self._bars, [*lines, *[""] * len(self._bars)], strict=False):
                 bar.set_description_str(encodable(line, sys.stderr)[: self.width()])
 
     def say(self, sentence: str) -> None:

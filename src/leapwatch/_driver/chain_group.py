@@ -61,17 +61,14 @@ class ChainGroup:
     def _tallies(self) -> list[Tally]:
         return [self._recording.tallies[chain] for chain in self.chains]
 
-    @property
-    def finished(self) -> bool:
-        return self.iteration == self._recording.schedule.total
-
-    def plan(self) -> Plan:
+    def plan(self, limit: int) -> Plan:
+        """The next chunk, which goes no further than iteration ``limit``."""
         schedule, done = self._recording.schedule, self.iteration
         if done < schedule.warmup:
             return Plan(min(schedule.warmup - done, self._max_chunk), self.budget)
         offset = done - schedule.thinning_start
         return Plan(
-            min(schedule.total - done, self._max_chunk),
+            min(limit - done, self._max_chunk),
             self.budget,
             offset if offset < 0 else offset % schedule.thinning,
             schedule.thinning,
@@ -116,6 +113,8 @@ class ChainGroup:
             tally.divergences += int(np.sum(stats.get("diverging", 0)))
             tally.iteration += chunk.iterations
             tally.timing = meter.timing(self._job.timing, waste)
+            if chain < len(self._recording.windows):
+                self._recording.windows[chain].append(rows, tally.iteration)
             news.append(self._progress(chain, phase, tally, rows, elapsed))
 
         self._recording.states[self._index] = chunk.state

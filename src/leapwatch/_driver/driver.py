@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from leapwatch._driver.chain_group import CHUNK_SECONDS, ChainGroup
@@ -13,6 +13,7 @@ from leapwatch._driver.launch import Job
 from leapwatch._driver.loop import Chunk, Plan
 from leapwatch._driver.placement import agree
 from leapwatch._driver.recording import Recording
+from leapwatch._report.report import Finding
 from leapwatch._timing import clock
 from leapwatch._timing.pauses import Pauses
 from leapwatch._timing.progress import Callback, Progress, StopSampling
@@ -31,6 +32,8 @@ class Hooks:
         save: Called between chunks, when the recording is consistent.
         began: The clock's reading when the run was called.
         passive: Whether the callbacks are quick and never stop the run, as the bar is.
+        limit: The iteration that no chain may pass for now.
+        findings: The provisional findings, for each `Progress`.
     """
 
     callbacks: Sequence[Callback]
@@ -38,6 +41,8 @@ class Hooks:
     save: Callable[[], None]
     began: float
     passive: bool
+    limit: Callable[[], int]
+    findings: Callable[[], tuple[Finding, ...]]
 
 
 class _Started(NamedTuple):
@@ -80,6 +85,8 @@ class Driver:
                 loop.free_buffers()
             self._recording.stop_reason = None if self._recording.finished else self._reason
             self.note_adaptation()
+            if not self._recording.is_young:
+                self._recording.windows = ()
             for group in self.groups:
                 group.total_up()
         if self._error:
@@ -91,7 +98,7 @@ class Driver:
 
     def _turn(self, pool: ThreadPoolExecutor, hooks: Hooks) -> bool:
         began, paused_before = clock.now(), self._pauses.seconds()
-        self._start_chunks(pool)
+        self._start_chunks(pool, hooks.limit())
         if not self._running:
             return False
         done, _ = wait(self._running, _HEARTBEAT_SECONDS, FIRST_COMPLETED)
@@ -116,7 +123,7 @@ class Driver:
         # a short one would end while we hold the interpreter's lock, and be timed too long.
         long = all(chunk.seconds > CHUNK_SECONDS / 4 for _, chunk, _, _ in finished)
         if hooks.passive and long and self._job.placement.leaves_a_core_free:
-            self._start_chunks(pool)
+            self._start_chunks(pool, hooks.limit())
         news = []
         self.consistent = False
         for group, chunk, plan, timed in finished:
@@ -125,22 +132,27 @@ class Driver:
         hooks.save()
         storing = clock.now() - woke - (self._pauses.seconds() - paused)
         self._recording.postprocess_seconds += max(storing, 0.0)
+        findings = hooks.findings() if news else ()
         for progress in news:
-            self._notify(hooks.callbacks, progress)
+            self._notify(
+                hooks.callbacks, replace(progress, findings=findings) if findings else progress
+            )
         for future, started in self._running.items():
             if not future.done():
                 seconds = clock.now() - started.time - (paused - started.paused)
                 hooks.waiting(started.group.chains[0], seconds)
         return True
 
-    def _start_chunks(self, pool: ThreadPoolExecutor) -> None:
-        while len(self._running) < self._job.placement.workers and (group := self._next_group()):
-            started = _Started(group, group.plan(), clock.now(), self._pauses.seconds())
+    def _start_chunks(self, pool: ThreadPoolExecutor, limit: int) -> None:
+        while len(self._running) < self._job.placement.workers and (
+            group := self._next_group(limit)
+        ):
+            started = _Started(group, group.plan(limit), clock.now(), self._pauses.seconds())
             self._running[pool.submit(group.work(started.plan))] = started
 
-    def _next_group(self) -> ChainGroup | None:
+    def _next_group(self, limit: int) -> ChainGroup | None:
         busy = [started.group for started in self._running.values()]
-        idle = [group for group in self.groups if not group.finished and group not in busy]
+        idle = [group for group in self.groups if group.iteration < limit and group not in busy]
         if self._halted or not idle:
             return None
         # The chain furthest behind goes next, so that a stop finds them at about the same length.

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from leapwatch._driver.window import WATCHED_CHAINS, Window
 from leapwatch._model.trees import empty_aligned
 from leapwatch._pickles import stored
 from leapwatch._timing.meter import Meter, find_drift, pool_timings
@@ -13,6 +14,7 @@ from leapwatch._timing.timing import Phase, Timing, Unit
 from leapwatch._types import ChainState, Groups
 
 COUNT_NAMES: dict[Unit, str] = {"gradient": "n_gradients", "value": "n_evaluations"}
+FEWEST_FOR_GEOMETRY = 50
 _GROWTH = 8
 _LEAST_ROWS = 256
 
@@ -103,9 +105,10 @@ class Table:
         return finished if len(finished) * self._shape[1] > together else begun
 
     def block(self, chains: Sequence[int]) -> Groups:
-        """These chains, cut to the shortest of them. With every chain it is a view."""
+        """These chains, cut to the shortest of them. Of the first so many chains it is a view."""
         draws = slice(min(self.lengths[chain] for chain in chains))
-        return self._select(slice(None) if len(chains) == self._shape[0] else list(chains), draws)
+        in_a_row = list(chains) == list(range(len(chains)))
+        return self._select(slice(len(chains)) if in_a_row else list(chains), draws)
 
     def _select(self, chains: Any, draws: slice) -> Groups:
         def view(array: np.ndarray) -> np.ndarray:
@@ -153,6 +156,7 @@ class Recording:
         running_seconds: Wall time during which at least one chain was at work.
         earlier: The separate warmup that this run went on from, if any.
         states_lost: Whether a finished checkpoint had no state, so that ``states`` are the first.
+        windows: The latest rows of the first few chains. A run with draws enough drops them.
     """
 
     schedule: Schedule
@@ -164,9 +168,11 @@ class Recording:
     stop_reason: str | None = None
     earlier: "Recording | None" = None
     states_lost: bool = False
+    windows: Sequence[Window] = ()
 
     def __post_init__(self) -> None:
         plan = self.schedule
+        self.windows = [Window(plan.chains) for _ in range(min(plan.chains, WATCHED_CHAINS))]
         self.tallies = [Tally() for _ in range(plan.chains)]
         self.tables: dict[Phase, Table] = {
             "warmup": Table(plan.chains, plan.warmup),
@@ -176,6 +182,11 @@ class Recording:
     @property
     def finished(self) -> bool:
         return all(tally.iteration == self.schedule.total for tally in self.tallies)
+
+    @property
+    def is_young(self) -> bool:
+        """Whether the run is unfinished, with too few draws to be judged by them."""
+        return not self.finished and min(self.tables["sampling"].lengths) < FEWEST_FOR_GEOMETRY
 
     @property
     def warmup_source(self) -> "Recording":
@@ -207,6 +218,15 @@ class Recording:
             f"{min(table.lengths[chain] for chain in chains)} of chains {chains}; "
             "get_samples(chain=i) gives all of one chain's."
         )
+
+    def masses(self, chains: Sequence[int]) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """These chains' inverse mass matrices, stacked: each site's diagonal, and dense blocks."""
+
+        def stacked(kind: str) -> dict[str, np.ndarray]:
+            names = self.adaptation[0].get(kind, {}) if self.adaptation else {}
+            return {k: np.stack([self.adaptation[c][kind][k] for c in chains]) for k in names}
+
+        return stacked("diagonal"), stacked("dense")
 
     def meter(self, chain: int) -> Meter:
         """A meter that has counted what this chain's rows hold so far."""

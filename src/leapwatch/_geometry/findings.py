@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from leapwatch._driver.recording import FEWEST_FOR_GEOMETRY
 from leapwatch._geometry import frozen, symptoms
 from leapwatch._geometry.bias import bias
 from leapwatch._geometry.correlation import correlation
@@ -19,7 +20,6 @@ from leapwatch._geometry.trust import reasons_for_doubt
 from leapwatch._report.report import Finding, Kind
 
 FEWEST_DRAWS = 10
-FEWEST_FOR_GEOMETRY = 50
 
 
 # Each of these looks like bad geometry, and has to be cured first.

@@ -58,7 +58,7 @@ def runaway(run: Run) -> Finding | None:
 
 def stuck_chains(run: Run) -> np.ndarray:
     """Flags for the chains that have stopped as a whole."""
-    return _frozen(run) | _collapsed(run)
+    return frozen_chains(run) | _collapsed(run)
 
 
 def precision(run: Run, stuck: np.ndarray) -> Finding | None:
@@ -169,7 +169,7 @@ def _longest_pause(moves: np.ndarray) -> int:
     return int(np.diff(np.flatnonzero(np.concatenate([[True], moves, [True]]))).max())
 
 
-def _frozen(run: Run) -> np.ndarray:
+def frozen_chains(run: Run) -> np.ndarray:
     moves = _moves(run)
     pauses = np.array([_longest_pause(chain) for chain in moves])
     return (moves.mean(1) < _FEWEST_MOVES) | (pauses > _LONGEST_PAUSE * run.length)

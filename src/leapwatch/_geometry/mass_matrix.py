@@ -25,7 +25,7 @@ def last_window(run: Run) -> int:
 
 def regulariser(run: Run) -> float:
     """What NumPyro adds to each adapted variance, whatever the parameter's scale."""
-    return 1e-3 * 5 / (last_window(run) + 5)
+    return run.settings.get("regularize_mass_matrix", 1) * 1e-3 * 5 / (last_window(run) + 5)
 
 
 def can_estimate(run: Run, block: Sequence[str]) -> bool:

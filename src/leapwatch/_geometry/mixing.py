@@ -3,16 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-import arviz as az
 import numpy as np
+import numpyro.diagnostics
 from scipy.special import chdtri
 
-from leapwatch._compat.arviz import of_each_column
 from leapwatch._geometry.run import Run, batches, by_batch
+from leapwatch._timing.progress import ESS_PER_CHAIN
 
-# Vehtari et al. (2021), arXiv:1903.08008, ask for 100 effective draws a chain.
-ESS_PER_CHAIN = 100
-# A short run cannot reach that, however well it mixes.
+# A short run cannot reach the usual ESS, however well it mixes.
 _ESS_SHARE = 0.1
 _FALSE_ALARMS = 0.01
 # ArviZ takes a millisecond or more for each column, so past this many only the worst are measured.
@@ -57,20 +55,31 @@ def measure_mixing(run: Run) -> Mixing:
         if not len(columns):
             continue
         x = run.x[..., columns]
-        bulk[columns] = effective_size(x, "bulk")
-        tail[columns] = _by_column(az.ess, x, method="tail", prob=(0.05, 0.95))
+        bulk[columns] = _by_column("ess", x, method="bulk")
+        tail[columns] = _by_column("ess", x, method="tail", prob=(0.05, 0.95))
         # ArviZ gives no R-hat for one chain, so its halves stand in for two.
         half = run.length // 2
         chains = x if len(x) > 1 else np.concatenate([x[:, :half], x[:, -half:]])
-        rhat[columns] = _by_column(az.rhat, chains)
+        rhat[columns] = _by_column("rhat", chains)
         if (whole := run.discrete[columns]).any():
             # Folding an evenly split indicator leaves a constant, and its tails are its bulk.
-            rhat[columns[whole]] = _by_column(az.rhat, chains[..., whole], method="z_scale")
+            rhat[columns[whole]] = _by_column("rhat", chains[..., whole], method="z_scale")
     tail[run.discrete] = np.inf
     # ArviZ counts every draw of a constant as effective, and its R-hat there is rounding noise.
     still = run.watched & (run.of_x.variances == 0).all(0)
     bulk[still], rhat[still] = 1, np.nan
 
+    return _with_limits(run, bulk, tail, rhat)
+
+
+def rough_mixing(run: Run) -> Mixing:
+    """NumPyro's plain ESS and split R-hat, which are quick enough to take during a run."""
+    ess = np.where(run.watched, by_batch(effective_size, run.x), np.inf)
+    rhat = np.where(run.watched, by_batch(numpyro.diagnostics.split_gelman_rubin, run.x), 1.0)
+    return _with_limits(run, ess, ess, rhat)
+
+
+def _with_limits(run: Run, bulk: np.ndarray, tail: np.ndarray, rhat: np.ndarray) -> Mixing:
     least = min(ESS_PER_CHAIN * len(run.chains), _ESS_SHARE * run.total)
     return Mixing(bulk, tail, rhat, least, float(rhat_by_chance(run, np.array(least))))
 
@@ -99,12 +108,21 @@ def _suspects(run: Run) -> np.ndarray:
     return np.sort(watched[np.argsort(-scores)[:_MOST_COLUMNS]])
 
 
-def effective_size(values: np.ndarray, method: str = "mean") -> np.ndarray:
-    """The ESS of each column of an array of shape (chain, draw, column)."""
-    return _by_column(az.ess, values, method=method)
+def effective_size(values: np.ndarray) -> np.ndarray:
+    """The ESS of the mean of each column of an array of shape (chain, draw, column)."""
+    half, total = values.shape[1] // 2, values.shape[0] * values.shape[1]
+    found = numpyro.diagnostics.effective_sample_size(
+        np.concatenate([values[:, :half], values[:, -half:]])
+    )
+    # Draws that alternate can give any figure, even a negative one. Stan has the same cap.
+    most = total * np.log10(total)
+    return np.where(found < 0, most, np.minimum(found, most))
 
 
-def _by_column(statistic: Any, values: np.ndarray, **options: Any) -> np.ndarray:
+def _by_column(statistic: str, values: np.ndarray, **options: Any) -> np.ndarray:
+    # ArviZ takes seconds to import, which a run that is being watched cannot spare.
+    from leapwatch._compat.arviz import of_each_column
+
     # Each column's draws are made contiguous, since ArviZ takes them one column at a time.
     columns = np.ascontiguousarray(np.moveaxis(values, 2, 0), float)
     return of_each_column(statistic, columns, **options)

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from leapwatch._geometry.mixing import ESS_PER_CHAIN, Mixing, rhat_by_chance
+from leapwatch._geometry.mixing import Mixing, rhat_by_chance
 from leapwatch._geometry.run import Run
 from leapwatch._report.phrases import rhat_text, rounded
 from leapwatch._report.report import Finding, Kind
+from leapwatch._timing.progress import ESS_PER_CHAIN
 
 # No R-hat above this passes as chance, however many parameters there are.
 _MOST_RHAT = 1.05

@@ -12,11 +12,14 @@ import jax
 
 from leapwatch._display.bar import Bar
 from leapwatch._display.screens import open_screen
+from leapwatch._display.stream import is_silenced
 from leapwatch._driver.driver import Driver, Hooks
 from leapwatch._driver.history import History
 from leapwatch._driver.launch import Job, Setup, launch
 from leapwatch._driver.loop_cache import LoopCache
 from leapwatch._driver.recording import Recording
+from leapwatch._sampling.stoppers import Converged, ConvergenceChecks, DivergenceLimit, TimeLimit
+from leapwatch._sampling.watcher import Watcher
 from leapwatch._timing import clock
 from leapwatch._timing.progress import Callback
 from leapwatch._wrapper.wrapper import tracing
@@ -61,7 +64,7 @@ def run_chains(
             if jax.process_count() == 1:
                 checkpoint.claim()
         if options.progress_bar and jax.process_index() == 0:
-            bar = Bar(open_screen(), schedule.chains, schedule.total)
+            bar = Bar(open_screen(), schedule.chains, schedule.total, options.in_order)
             cleanup.callback(bar.close)
         with tracing() as wrappers:
             job = launch(setup, cache, bar.stage if bar else lambda name: None, began)
@@ -92,8 +95,19 @@ def run_chains(
             elif checkpoint and checkpoint.due:
                 save()
 
+        callbacks = [
+            ConvergenceChecks(c, recording) if isinstance(c, Converged) else c
+            for c in options.callbacks
+        ]
+        checks = [callback for callback in callbacks if isinstance(callback, ConvergenceChecks)]
+        is_read = any(
+            type(c) not in (Converged, DivergenceLimit, TimeLimit) for c in options.callbacks
+        )
+        watcher = Watcher(recording, driver.note_adaptation, bar.note_ess if bar else None)
         hooks = Hooks(
-            callbacks=(bar, *options.callbacks) if bar else options.callbacks,
+            callbacks=(bar, *callbacks) if bar else callbacks,
+            limit=lambda: min([schedule.total, *(check.limit for check in checks)]),
+            findings=watcher if is_read or (bar and not is_silenced()) else tuple,
             waiting=bar.waiting if bar else lambda chain, seconds: None,
             save=between_chunks,
             began=began,

@@ -2,11 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from leapwatch._pickles import stored
+from leapwatch._report.report import Finding
 from leapwatch._timing.timing import Phase, Timing
+
+# Vehtari et al. (2021), arXiv:1903.08008, ask for 100 effective draws a chain.
+ESS_PER_CHAIN = 100
 
 
 @stored
@@ -27,6 +32,8 @@ class Progress:
         stats: Sampler statistics, named as in the trace's ``sample_stats``.
         elapsed: Seconds since the run was called, initialisation and compilation included.
         divergences: This chain's divergences so far in this phase, thinned-out ones included.
+        findings: Provisional findings from all chains' latest iterations. There are none in the
+            first seconds, and a later analysis may withdraw one.
     """
 
     chain: int
@@ -39,6 +46,7 @@ class Progress:
     stats: Mapping[str, np.ndarray] = field(default_factory=dict, repr=False)
     elapsed: float = 0.0
     divergences: int = 0
+    findings: tuple[Finding, ...] = ()
 
 
 Callback = Callable[[Progress], object]
@@ -50,3 +58,17 @@ class StopSampling(Exception):
 
     Its message becomes the run's ``stop_reason``.
     """
+
+
+class EffectiveDraws(NamedTuple):
+    """The least ESS so far.
+
+    Attributes:
+        is_upper_bound: Whether only the parameters likeliest to be slow were measured.
+        done: The share of the run's draws that have been made.
+    """
+
+    ess: float
+    is_upper_bound: bool
+    per_second: float
+    done: float

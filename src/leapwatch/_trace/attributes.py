@@ -31,6 +31,9 @@ def write_attributes(recording: Recording, names: Names) -> dict[str, Any]:
         attrs["seconds_per_gradient"] = timing.gradient.seconds
     if not recording.finished:
         attrs["stop_reason"] = recording.stop_reason or "not finished"
+        attrs["iterations_left"] = sum(
+            recording.schedule.total - t.iteration for t in recording.tallies
+        )
     return attrs | names.attributes()
 
 

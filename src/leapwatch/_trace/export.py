@@ -13,6 +13,7 @@ import xarray as xr
 from leapwatch._backends.numpyro.stock import STAT_NAMES
 from leapwatch._compat.arviz import Datasets, Trace, constant_dataset, make_trace
 from leapwatch._driver.recording import Recording
+from leapwatch._driver.window import latest_rows
 from leapwatch._trace.attributes import write_attributes
 from leapwatch._trace.labels import Labels
 from leapwatch._trace.names import Names
@@ -97,7 +98,7 @@ def build_trace(
     groups = {**_phase_groups(sampled, chains, labels, sites), **groups}
     arviz_attrs = groups["posterior"].attrs
     groups["sample_stats"] = _stats_group(sampled, chains, labels).assign_attrs(arviz_attrs)
-    groups.update(_mass_groups(recording.adaptation, chains, labels))
+    groups.update(_mass_groups(recording, chains, labels))
 
     warmup = recording.warmup_source.tables["warmup"]
     if any(warmup.lengths):
@@ -106,6 +107,13 @@ def build_trace(
         made = _phase_groups(warm, chains, labels, sites)
         made["sample_stats"] = _stats_group(warm, chains, labels)
         groups.update({f"warmup_{name}": group for name, group in made.items()})
+
+    if recording.is_young and (latest := latest_rows(recording.windows)):
+        chains, recent, reached = latest
+        made = _phase_groups(recent, chains, labels, sites)
+        made["sample_stats"] = _stats_group(recent, chains, labels)
+        draws = np.arange(reached - made["sample_stats"].sizes["draw"], reached)
+        groups.update({f"recent_{k}": v.assign_coords(draw=draws) for k, v in made.items()})
 
     attrs = write_attributes(recording, names)
     for name in ("posterior", "sample_stats"):
@@ -144,15 +152,11 @@ def _stats_group(rows: Groups, chains: list[int], labels: Labels) -> xr.Dataset:
     return group
 
 
-def _mass_groups(masses: list[Groups], chains: list[int], labels: Labels) -> dict[str, xr.Dataset]:
-    def stacked(kind: str) -> dict[str, np.ndarray]:
-        names = masses[0].get(kind, {}) if masses else {}
-        return {name: np.stack([masses[chain][kind][name] for chain in chains]) for name in names}
-
-    groups = {}
-    if diagonal := stacked("diagonal"):
+def _mass_groups(recording: Recording, chains: list[int], labels: Labels) -> Datasets:
+    groups, (diagonal, dense) = {}, recording.masses(chains)
+    if diagonal:
         groups["inverse_mass_matrix"] = labels.dataset(diagonal, chains, ("chain",), "site")
-    if dense := stacked("dense"):
+    if dense:
         blocks = {f"block_{i}": matrix for i, matrix in enumerate(dense.values())}
         group = labels.dataset(blocks, chains, ("chain",), "stat")
         for name, sites in zip(blocks, dense, strict=True):

@@ -76,6 +76,7 @@ class Kernel:
         found: dict[str, Any] = {"sampler": f"blackjax.{next(names, 'kernel')}"}
         if self.is_hamiltonian:
             found["target_accept_prob"] = float(self.target_acceptance_rate)
+            found["adapt_mass_matrix"] = int(self.adapts_mass)
         if self.max_depth is not None:
             found["max_tree_depth"] = self.max_depth
         return found

@@ -22,6 +22,8 @@ from leapwatch._pickles import stored
 from leapwatch._timing.timing import Unit
 from leapwatch._types import Args, Array, ChainState, Groups, Kwargs, PyTree, TracedGroups
 
+_MASS_SETTINGS = ("adapt_mass_matrix", "regularize_mass_matrix")
+
 
 @stored
 class Arguments:
@@ -109,6 +111,8 @@ def describe(kernel: MCMCKernel) -> dict[str, Any]:
     found: dict[str, Any] = {"sampler": type(kernel).__name__}
     if isinstance(inner, HMC):
         found["target_accept_prob"] = float(kernel_settings(inner)["target_accept_prob"])
+        # netCDF has no boolean attributes.
+        found |= {name: int(kernel_settings(inner)[name]) for name in _MASS_SETTINGS}
     if isinstance(inner, NUTS):
         found["max_tree_depth"] = int(_depth_caps(inner)[1])
     return found

@@ -1,0 +1,82 @@
+"""Models whose runs are long enough to be explained while they go on."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from numpyro import sample
+
+from tests.models.diagnose import noise
+
+
+class Slow(NamedTuple):
+    """``sites`` are those that may lead the finding."""
+
+    model: Callable
+    kind: str
+    sites: tuple
+    x64: bool = False
+
+
+def census(rows=8000):
+    """Income in dollars and the calendar year, beside a plain indicator."""
+    x = np.stack(
+        [
+            noise(1, rows) > 0,
+            np.exp(10.5 + 0.6 * noise(2, rows)),
+            2015 + np.round(3 * noise(3, rows)),
+        ],
+        1,
+    )
+    y = 1.8 * noise(4, rows) < (x - x.mean(0)) / x.std(0) @ [0.5, 0.3, -0.2]
+    base, beta = sample("base", dist.Normal(0, 100)), sample("beta", dist.Normal(0, 10).expand([3]))
+    sample("y", dist.Bernoulli(logits=base + x @ beta), obs=y.astype(int))
+
+
+def growth(rows=30_000):
+    """A cubic in an age that is not centred."""
+    age = 4 + 0.5 * noise(5, rows)
+    powers = np.stack([age**k for k in range(4)], 1)
+    curve = powers @ sample("terms", dist.Normal(0, 10).expand([4]))
+    sample(
+        "y",
+        dist.Normal(curve, sample("sigma", dist.HalfNormal(5))),
+        obs=np.sin(age) + noise(6, rows),
+    )
+
+
+def shops(rows=20_000):
+    """An intercept and two sets of effects, of which the data see only the sum."""
+    shop, month = np.arange(rows) % 7, np.arange(rows) % 5
+    mean = sample("base", dist.Normal(0, 5)) + sample("shop", dist.Normal(0, 2).expand([7]))[shop]
+    mean += sample("month", dist.Normal(0, 2).expand([5]))[month]
+    sample("y", dist.Normal(mean, 1), obs=0.3 * shop + noise(7, rows))
+
+
+def wards(rows=60_000):
+    """Groups that hardly differ, with a centred effect each."""
+    spread = sample("spread", dist.HalfNormal(1))
+    effect = sample("effect", dist.Normal(0, spread).expand([10]))
+    sample("y", dist.StudentT(8, effect[np.arange(rows) % 10], 30), obs=30 * noise(8, rows))
+
+
+def slopes(rows=20_000):
+    """A centred prior on coefficients that are all near zero."""
+    width = sample("width", dist.HalfCauchy(1))
+    beta = sample("beta", dist.Normal(0, width).expand([12]))
+    y = (noise(10, rows) > 0).astype(int)
+    sample("y", dist.Bernoulli(logits=jnp.asarray(noise(9, rows, 12)) @ beta), obs=y)
+
+
+TUNED_ON = {
+    "census": Slow(census, "scale", ("beta",), x64=True),
+    "growth": Slow(growth, "correlation", ("terms",), x64=True),
+    "shops": Slow(shops, "correlation", ("base", "shop", "month")),
+    "wards": Slow(wards, "funnel", ("effect",)),
+    "slopes": Slow(slopes, "funnel", ("beta",)),
+}
+
+
+HELD_OUT = {}
