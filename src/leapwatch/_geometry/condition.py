@@ -13,6 +13,8 @@ import numpy as np
 
 from leapwatch._geometry.run import Run
 
+# About what NUTS spends on an effective draw of one normal; nothing can be saved below it.
+BEST_COST = 4
 _MOST_COLUMNS = 256
 _DRAWS_PER_COLUMN = 8
 # Keeps a covariance positive definite where draws repeat or rounding hides an axis.
@@ -30,6 +32,16 @@ def cost(parts: Iterable[Axes]) -> float:
     """Proportional to gradients per effective draw."""
     longest, stiffness = zip(*parts, strict=True)
     return float(np.sqrt(max(longest)) * sum(stiffness) ** 0.25)
+
+
+def expected_saving(now: float, then: float, cost_per_draw: float | None) -> float:
+    """From `cost` now and after a cure, and the run's gradients per effective draw if known.
+
+    In a badly shaped posterior NUTS also stops its paths early, which `cost` does not count.
+    """
+    if cost_per_draw is None:
+        return now / then
+    return float(np.clip(cost_per_draw / (BEST_COST * then), 2, 4 * now / then))
 
 
 def diagonal_axes(of_x: np.ndarray, of_g: np.ndarray, inverse_mass: np.ndarray) -> Axes:

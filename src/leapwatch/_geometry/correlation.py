@@ -6,15 +6,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from leapwatch._geometry import mass_matrix
-from leapwatch._geometry.condition import Axes, Covariances, cost, inflation, most_columns
+from leapwatch._geometry.condition import (
+    BEST_COST,
+    Axes,
+    Covariances,
+    cost,
+    expected_saving,
+    inflation,
+    most_columns,
+)
 from leapwatch._geometry.run import Run
 from leapwatch._report.phrases import quoted, rounded
 from leapwatch._report.report import Finding, Kind
 from leapwatch._types import Options
 
 _LEAST_SAVING = 4
-# About what NUTS spends on an independent normal; nothing can be saved below it.
-_BEST_COST = 4
 # A smaller or simpler matrix is preferred while it costs at most this much more.
 _NEARLY_AS_GOOD = 1.3
 _MOST_PRUNED = 12
@@ -81,7 +87,7 @@ class _Ridge:
 
 def correlation(run: Run, cost_per_draw: float | None) -> Finding | None:
     """``cost_per_draw`` is the run's gradients per effective draw, if known."""
-    most = np.inf if cost_per_draw is None else cost_per_draw / _BEST_COST
+    most = np.inf if cost_per_draw is None else cost_per_draw / BEST_COST
     if min(len(run.usable), most_columns(run)) < 2 or most < _LEAST_SAVING:
         return None
     ridge = _Ridge(run)
@@ -89,7 +95,7 @@ def correlation(run: Run, cost_per_draw: float | None) -> Finding | None:
     if not now / ridge.cost(ridge.sites) >= _LEAST_SAVING:
         return None
     sites = ridge.fewest_sites()
-    saving = min(now / ridge.cost(sites), most)
+    saving = expected_saving(now, ridge.cost(sites), cost_per_draw)
 
     inside = np.flatnonzero(np.isin(ridge.owners, ridge.blocks(sites)[0]))
     covariance = ridge.covariances.x[np.ix_(inside, inside)]

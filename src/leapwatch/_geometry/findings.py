@@ -164,7 +164,8 @@ def _geometry(
 ) -> tuple[Shape, Finding | None, Finding | None]:
     """The posterior's shape, a wrong mass matrix and a ridge, each unless another explains it."""
     ess, count = Diagnosis((), mixing).ess, run.gradient_count
-    funnel, ridge = find_funnel(run), correlation(run, count / ess if count and ess else None)
+    cost_per_draw = count / ess if count and ess else None
+    funnel, ridge = find_funnel(run), correlation(run, cost_per_draw)
     if model.adviser:
         troubled = any(
             [funnel, ridge, low_on_energy, symptoms.is_capped(run), divergences(run, (), None)]
@@ -179,7 +180,7 @@ def _geometry(
     if ridge and model.adviser:
         ridge = model.adviser.about_ridge(run, ridge)
     # In a funnel no mass matrix is right, and a frozen column has no scale.
-    return shape, None if shape.finding or funnel or coarse else scale(run), ridge
+    return shape, None if shape.finding or funnel or coarse else scale(run, cost_per_draw), ridge
 
 
 def _bias_advice(cause: Finding | None, model: ModelEvidence) -> str:

@@ -3,7 +3,13 @@
 import numpy as np
 
 from leapwatch._geometry import mass_matrix
-from leapwatch._geometry.condition import Covariances, best_diagonal, cost, diagonal_axes
+from leapwatch._geometry.condition import (
+    Covariances,
+    best_diagonal,
+    cost,
+    diagonal_axes,
+    expected_saving,
+)
 from leapwatch._geometry.run import Run
 from leapwatch._report.phrases import rounded, which_chains
 from leapwatch._report.report import Finding, Kind
@@ -11,7 +17,7 @@ from leapwatch._report.report import Finding, Kind
 _LEAST_SAVING = 4
 
 
-def scale(run: Run) -> Finding | None:
+def scale(run: Run, cost_per_draw: float | None = None) -> Finding | None:
     sites = run.gradient_sites
     if not len(run.usable) or not set(sites) <= run.inverse_mass.keys():
         return None
@@ -27,26 +33,28 @@ def scale(run: Run) -> Finding | None:
         return None
     ideal = [covariances.axes(covariances.best()) for covariances in blocks.values()]
 
-    def saving(chain: int) -> float:
+    def costs(chain: int) -> tuple[float, float]:
         # A chain is judged by its own draws, so that chains in separate modes do not count.
         of_x, of_g = run.of_x.variances[chain, plain], run.of_g.variances[chain, plain]
         dense = [c.axes(run.dense[block][chain].astype(float)) for block, c in blocks.items()]
         now = cost([diagonal_axes(of_x, of_g, adapted[chain, plain]), *dense])
-        return now / cost([diagonal_axes(of_x, of_g, np.sqrt(of_x / of_g)), *ideal])
+        return now, cost([diagonal_axes(of_x, of_g, np.sqrt(of_x / of_g)), *ideal])
 
-    savings = np.array([saving(chain) for chain in range(len(run.chains))])
+    now, then = np.array([costs(chain) for chain in range(len(run.chains))]).T
+    savings = now / then
     flagged = savings >= _LEAST_SAVING
     if not flagged.any():
         return None
     chain = int(np.nanargmax(savings))
     column, ratio = _worst(run, chain, adapted[chain], plain, list(blocks))
     site, index = run.layout.locate(column)
+    saving = expected_saving(now[flagged].mean(), np.median(then[flagged]), cost_per_draw)
     chains = () if flagged.all() else run.numbers(flagged)
     message = (
         f"The mass matrix{f' of {which_chains(chains)}' if chains else ''} makes steps in "
         f"{run.layout.label(column)} {rounded(max(ratio, 1 / ratio))}× too "
         f"{'long' if ratio > 1 else 'short'}. {_cause(run, adapted[chain], column, ratio)} "
-        f"For about {rounded(np.median(savings[flagged]))}× fewer gradients, use the ready "
+        f"For about {rounded(saving)}× fewer gradients, use the ready "
         f"inverse_mass_matrix in finding.fix: {run.dialect.call}."
     )
     fix = mass_matrix.ready_matrix(run, list(run.dense))
