@@ -236,7 +236,7 @@ def population_as_a_predictor():
 
 @fault("unidentified", "loadings", "scores")
 def probabilistic_pca():
-    """Bishop, Pattern Recognition and Machine Learning, 12.2: loadings and scores rotate together."""
+    """Bishop (2006), section 12.2: loadings and scores rotate together."""
     truth = noise(123, 25, 2) @ noise(124, 2, 6)
     mean = normals("scores", 25, 2) @ normals("loadings", 2, 6)
     sample("y", dist.Normal(mean, 0.3), obs=truth + 0.3 * noise(125, 25, 6))

@@ -61,7 +61,7 @@ def divergences(
     # In a funnel the steep site is known already, and the draws show where the neck is.
     steepest = None if cause else _steepest(run, failures)
     column, place = steepest or _shifted(run) or (None, "")
-    advice, fix = _advice(run, len(failures), nonfinite, cause)
+    advice, fix = _advice(run, len(failures), nonfinite, cause, gently=bool(hint))
     if not nonfinite and hits_a_wall(failures):
         advice = (
             "Most that were replayed met a jump in the density, which no step size avoids: "
@@ -104,7 +104,9 @@ def _shifted(run: Run) -> tuple[int, str] | None:
     return column, f", more often at draws where {run.layout.label(column)} is {side}"
 
 
-def _advice(run: Run, replayed: int, nonfinite: int, cause: Finding | None) -> tuple[str, Options]:
+def _advice(
+    run: Run, replayed: int, nonfinite: int, cause: Finding | None, gently: bool
+) -> tuple[str, Options]:
     if nonfinite:
         where = f"see the {cause.kind} finding" if cause else "find the operation that gives it"
         return (
@@ -125,5 +127,7 @@ def _advice(run: Run, replayed: int, nonfinite: int, cause: Finding | None) -> t
     if target >= 0.999:
         return f"{fact}Steps are already short: soften that slope, or reparameterise.", {}
     name, higher = run.dialect.acceptance, 0.99 if target < 0.99 else 0.999
+    # Heavy tails diverge at any step size, so the smallest steps would only cost time.
+    higher = 0.95 if gently and target < 0.94 else higher
     fix: Options = {name: higher} | ({"adapt_step_size": True} if run.dialect is NUMPYRO else {})
     return f"{fact}Steps are too long for the curvature there: use {name}={higher}.", fix
