@@ -12,6 +12,7 @@ nav:
   - Getting started: index.md
   - Sampling:
       - bar.md
+      - live.md
       - stopping.md
       - parallel.md
       - other-inference.md

@@ -72,8 +72,11 @@ def posteriordb(table):
     with enable_x64(True):
         for name in posteriors.NAMES:
             posterior = posteriors.load(name)
-            count = alarms(name, posterior.model, posterior.args, **posterior.kernel_kwargs)
-            table.row(f"Seeds with a finding on {name}, float64", count, 0, 0)
+            found = reports(posterior.model, posterior.args, **posterior.kernel_kwargs)
+            # NUTS takes about 1000 gradients an iteration on diamonds, so its ridge is real.
+            expected = ["correlation"] * (name == "diamonds")
+            count = sum([f.kind for f in report.findings] != expected for report in found)
+            table.row(f"Seeds with a wrong report on {name}, float64", count, 0, 0)
 
 
 def dimension(table):

@@ -1,9 +1,10 @@
-"""What `lw.diagnose` costs: `python -m benchmarks.diagnosis_time [summary] [scaling] [memory]`.
+"""What `lw.diagnose` costs: `python -m benchmarks.diagnosis_time [part ...]`.
 
 The trace has 4 × 1000 draws of a normal with one ridge in it, so that no analysis is cut short.
 Times are the process's CPU seconds. Set OPENBLAS_NUM_THREADS=1, or waiting threads count too.
 """
 
+import io
 import sys
 import time
 import tracemalloc
@@ -47,6 +48,20 @@ def scaling(table):
     table.row("10,000 dimensions ÷ 1000 dimensions", large / small, high=12)
 
 
+def wide(table):
+    source = ridge_trace(100_000, draws=60)
+    ours, theirs = (cpu_seconds(work, source) for work in (lw.diagnose, az.summary))
+    table.row("diagnose ÷ az.summary, 100,000 dimensions and 4 × 60 draws", ours / theirs, high=1)
+
+
+def plots(table):
+    x = np.random.default_rng(0).standard_normal((4, 250_000, 3), np.float32)
+    source = trace({"x": x}, {"x": -x}, stats={"gradient_norm": np.linalg.norm(x, axis=2)})
+    for plot in (lw.plot_gradients, lw.plot_gradient_norm):
+        taken = cpu_seconds(lambda source, plot=plot: plot(source).savefig(io.BytesIO()), source)
+        table.row(f"Seconds for `{plot.__name__}` on a million draws", taken, high=10)
+
+
 def memory(table):
     # Few draws make the trace small beside one matrix of all pairs, which would take 400 MB.
     source = ridge_trace(10_000, draws=100)
@@ -57,7 +72,7 @@ def memory(table):
     table.row("Peak MB at 10,000 dimensions and 4 × 100 draws", peak, high=100)
 
 
-PARTS = {part.__name__: part for part in (summary, scaling, memory)}
+PARTS = {part.__name__: part for part in (summary, scaling, wide, plots, memory)}
 
 if __name__ == "__main__":
     # Imports are paid for here.

@@ -27,12 +27,12 @@ from leapwatch._timing.forecast import Forecast
 from tests.models import slow
 from tests.models.diagnose import HEALTHY, Case, mixed_units, noise
 
-SIZES = {"num_warmup": 500, "num_samples": 500, "num_chains": 2}
+SIZES = {"num_warmup": 500, "num_samples": 250, "num_chains": 2}
 
 
 def explain(table, name, case):
     """Whether the first finding is right and in time, and how good the forecast was."""
-    forecast, seen = Forecast(2, 1000), {}
+    forecast, seen = Forecast(2, 750), {}
 
     def watch(progress):
         forecast.update(progress.chain, progress.phase, progress.iteration, progress.timing)

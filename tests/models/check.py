@@ -178,7 +178,7 @@ def guarded_sqrt(x, y):
     sample("y", dist.Normal(height, 1), obs=y)
 
 
-@faulty("scale", "weights", (1,), 1e4 * X + 2e4, 5e4 * Y)
+@sound(1e4 * X + 2e4, 5e4 * Y)
 def unscaled(x, y):
     weights = sample("weights", dist.ImproperUniform(dist.constraints.real, (), (2,)))
     sample("y", dist.Normal(weights[0] + weights[1] * x, sample("sd", dist.HalfCauchy(1))), obs=y)

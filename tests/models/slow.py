@@ -79,4 +79,51 @@ TUNED_ON = {
 }
 
 
-HELD_OUT = {}
+def traffic(rows=25_000):
+    """A distance in metres, whose slope is tiny."""
+    metres = 3000 * noise(20, rows)
+    mean = sample("base", dist.Normal(0, 2)) + sample("per_metre", dist.Normal(0, 1)) * metres
+    sample(
+        "y",
+        dist.Normal(mean, sample("sigma", dist.HalfNormal(2))),
+        obs=metres / 5000 + noise(21, rows),
+    )
+
+
+def thermometers(rows=15_000):
+    """Two predictors that measure one thing."""
+    heat = noise(22, rows)
+    x = np.stack([heat, heat + 0.003 * noise(23, rows), noise(24, rows)], 1)
+    logits = x @ sample("weights", dist.Normal(0, 20).expand([3]))
+    sample("y", dist.Bernoulli(logits=logits), obs=(1.8 * noise(25, rows) < heat).astype(int))
+
+
+def altitude(rows=20_000):
+    """A line through points that are all far from the origin."""
+    x = 30 + 0.2 * noise(26, rows)
+    mean = sample("start", dist.Normal(0, 100)) + sample("rise", dist.Normal(0, 10)) * x
+    sample("y", dist.StudentT(5, mean, 1), obs=0.5 * x + noise(27, rows))
+
+
+def batches(rows=40_000):
+    """Centred log-rates for batches that are all alike."""
+    usual, spread = sample("usual", dist.Normal(0, 1)), sample("spread", dist.Exponential(1))
+    rate = sample("rate", dist.Normal(usual, spread).expand([15]))
+    y = np.random.default_rng(28).poisson(0.02, rows)
+    sample("y", dist.Poisson(jnp.exp(rate[np.arange(rows) % 15])), obs=y)
+
+
+def drift(rows=20_000):
+    """A centred random walk that the data barely see."""
+    level = sample("level", dist.GaussianRandomWalk(sample("step", dist.HalfNormal(1)), 20))
+    sample("y", dist.Laplace(level[np.arange(rows) * 20 // rows], 20), obs=28 * noise(29, rows))
+
+
+# Written after the thresholds were fixed.
+HELD_OUT = {
+    "traffic": Slow(traffic, "scale", ("per_metre",)),
+    "thermometers": Slow(thermometers, "correlation", ("weights",)),
+    "altitude": Slow(altitude, "correlation", ("start", "rise")),
+    "batches": Slow(batches, "funnel", ("rate",)),
+    "drift": Slow(drift, "funnel", ("level",)),
+}

@@ -13,6 +13,8 @@ from leapwatch._report.report import Finding, Kind
 # NUTS starts with one step size for all, and stops a path at 1023 steps.
 _SCALE_RATIO = 3000
 _RIDGE_RATIO = 500
+# Warmup soon learns a larger scale than this, whatever the others are.
+_NARROW = 0.003
 _MOST_COLUMNS = 40
 _FAR = 30
 
@@ -37,7 +39,7 @@ def stiffness(target: Target, path: Sequence[Point]) -> Finding | None:
     if len(widths) < 2 or any(_is_far(point, width) for width in widths):
         return None
     narrow, wide = (pick(widths, key=lambda width: width.scale) for pick in (min, max))
-    if (ratio := wide.scale / narrow.scale) >= _SCALE_RATIO:
+    if (ratio := wide.scale / narrow.scale) >= _SCALE_RATIO and narrow.scale < _NARROW:
         site, index = layout.locate(narrow.coordinate)
         message = (
             f"Near the mode {layout.label(narrow.coordinate)} needs steps {rounded(ratio)}× "

@@ -10,7 +10,7 @@ import numpy as np
 
 from leapwatch._check.api import check_start
 from leapwatch._check.target import Target
-from leapwatch._diagnose.reparam import NonCentring, as_code
+from leapwatch._diagnose.reparam import NonCentring, Standardise, as_code, wave_precisions
 from leapwatch._diagnose.symmetry import Likelihood
 from leapwatch._geometry.condition import inflation
 from leapwatch._geometry.findings import Shape
@@ -150,6 +150,10 @@ class ModelAdviser:
         ):
             return None
         if change.base is None:
+            if self._target.sites[site].family == "GaussianRandomWalk" and x.ndim == 2 < shape[0]:
+                waves = Standardise(wave_precisions(x.astype(float), scale[:, :1], standardised))
+                refined = replace(change, others={site: waves})
+                change = refined if refined.keeps_posterior(self._draws[0]) else change
             return _Cure(change, 0) if strength <= _WEAK_IN_A_FUNNEL else None
         # sd(x) × sd(g) at each degree of centring: Gorinova, Moore and Hoffman (2020), ICML.
         costs = np.array(
