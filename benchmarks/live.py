@@ -118,7 +118,7 @@ def overhead(table):
         kernel = HMC(partial(wide, size), num_steps=steps, trajectory_length=None)
         mcmc = lw.MCMC(kernel, num_warmup=50, num_samples=50, num_chains=2)
         mcmc.run(KEY)
-        mcmc.num_samples = int(15 / mcmc.timing.sampling.iteration.seconds)
+        mcmc.num_samples = int((40 if size == 10 else 15) / mcmc.timing.sampling.iteration.seconds)
         spent, call = [], watcher.Watcher.__call__
 
         def clocked(self, spent=spent, call=call):
@@ -158,9 +158,15 @@ def converged(table):
     import arviz as az
 
     models = {
-        "non-centred wards": (reparam(slow.wards, {"effect": LocScaleReparam(0)}), 400),
-        "shops": (slow.shops, 400),
-        "non-centred slopes": (reparam(slow.slopes, {"beta": LocScaleReparam(0)}), 2000),
+        "non-centred wards": (
+            reparam(partial(slow.wards, 60_000), {"effect": LocScaleReparam(0)}),
+            4000,
+        ),
+        "shops": (slow.shops, 8000),
+        "non-centred slopes": (
+            reparam(partial(slow.slopes, 60_000), {"beta": LocScaleReparam(0)}),
+            2000,
+        ),
     }
     for name, (model, ess) in models.items():
         kernel = NUTS(model, dense_mass=name == "shops")

@@ -55,19 +55,19 @@ def shops(rows=20_000):
     sample("y", dist.Normal(mean, 1), obs=0.3 * shop + noise(7, rows))
 
 
-def wards(rows=60_000):
+def wards(rows=600_000):
     """Groups that hardly differ, with a centred effect each."""
     spread = sample("spread", dist.HalfNormal(1))
     effect = sample("effect", dist.Normal(0, spread).expand([10]))
-    sample("y", dist.StudentT(8, effect[np.arange(rows) % 10], 30), obs=30 * noise(8, rows))
+    sample("y", dist.StudentT(8, effect[np.arange(rows) % 10], 100), obs=100 * noise(8, rows))
 
 
-def slopes(rows=20_000):
+def slopes(rows=200_000):
     """A centred prior on coefficients that are all near zero."""
     width = sample("width", dist.HalfCauchy(1))
     beta = sample("beta", dist.Normal(0, width).expand([12]))
     y = (noise(10, rows) > 0).astype(int)
-    sample("y", dist.Bernoulli(logits=jnp.asarray(noise(9, rows, 12)) @ beta), obs=y)
+    sample("y", dist.Bernoulli(logits=jnp.asarray(0.3 * noise(9, rows, 12)) @ beta), obs=y)
 
 
 TUNED_ON = {
@@ -105,18 +105,18 @@ def altitude(rows=20_000):
     sample("y", dist.StudentT(5, mean, 1), obs=0.5 * x + noise(27, rows))
 
 
-def batches(rows=40_000):
+def batches(rows=400_000):
     """Centred log-rates for batches that are all alike."""
     usual, spread = sample("usual", dist.Normal(0, 1)), sample("spread", dist.Exponential(1))
     rate = sample("rate", dist.Normal(usual, spread).expand([15]))
-    y = np.random.default_rng(28).poisson(0.02, rows)
+    y = np.random.default_rng(28).poisson(0.002, rows)
     sample("y", dist.Poisson(jnp.exp(rate[np.arange(rows) % 15])), obs=y)
 
 
-def drift(rows=20_000):
+def drift(rows=200_000):
     """A centred random walk that the data barely see."""
     level = sample("level", dist.GaussianRandomWalk(sample("step", dist.HalfNormal(1)), 20))
-    sample("y", dist.Laplace(level[np.arange(rows) * 20 // rows], 20), obs=28 * noise(29, rows))
+    sample("y", dist.Laplace(level[np.arange(rows) * 20 // rows], 65), obs=90 * noise(29, rows))
 
 
 # Written after the thresholds were fixed.

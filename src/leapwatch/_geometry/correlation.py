@@ -85,8 +85,11 @@ class _Ridge:
         return sites
 
 
-def correlation(run: Run, cost_per_draw: float | None) -> Finding | None:
-    """``cost_per_draw`` is the run's gradients per effective draw, if known."""
+def correlation(run: Run, cost_per_draw: float | None, promise: bool = True) -> Finding | None:
+    """``cost_per_draw`` is the run's gradients per effective draw, if known.
+
+    Without ``promise`` no saving is quoted, as is right for chains that are not yet stationary.
+    """
     most = np.inf if cost_per_draw is None else cost_per_draw / BEST_COST
     if min(len(run.usable), most_columns(run)) < 2 or most < _LEAST_SAVING:
         return None
@@ -103,7 +106,7 @@ def correlation(run: Run, cost_per_draw: float | None) -> Finding | None:
     values = np.linalg.eigvalsh(correlations)
     pair = np.unravel_index(np.argmax(np.abs(np.triu(correlations, 1))), correlations.shape)
     first, second = (run.layout.label(ridge.columns[inside[i]]) for i in pair)
-    advice, fix = _advice(ridge, sites, f"about {rounded(saving)}× fewer gradients")
+    advice, fix = _advice(ridge, sites, f"about {rounded(saving)}× " * promise + "fewer gradients")
     if ridge.bend(inside) > _MOST_BEND:
         advice = (
             "It is curved, so a dense mass matrix would not help. Sample the combination that the "

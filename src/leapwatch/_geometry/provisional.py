@@ -53,7 +53,10 @@ def _find(run: Run, adapting: bool, adviser: Adviser | None) -> list[Finding | N
     steps = float(np.mean(run.stats.get("n_steps", 0)))
     if steps >= _MANY_STEPS and len(run.usable):
         settled = _as_adapted(run) if adapting and run.settings.get("adapt_mass_matrix", 1) else run
-        mismatch, ridge = scale(_spread_out(settled)), correlation(settled, steps)
+        mismatch, ridge = (
+            scale(_spread_out(settled), promise=False),
+            correlation(settled, steps, promise=False),
+        )
         mismatch = mismatch and _briefly(run, mismatch)
     neck = funnel and from_draws(run, funnel)
     if adviser and (funnel or ridge):

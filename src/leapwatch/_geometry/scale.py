@@ -17,7 +17,7 @@ from leapwatch._report.report import Finding, Kind
 _LEAST_SAVING = 4
 
 
-def scale(run: Run, cost_per_draw: float | None = None) -> Finding | None:
+def scale(run: Run, cost_per_draw: float | None = None, promise: bool = True) -> Finding | None:
     sites = run.gradient_sites
     if not len(run.usable) or not set(sites) <= run.inverse_mass.keys():
         return None
@@ -54,7 +54,7 @@ def scale(run: Run, cost_per_draw: float | None = None) -> Finding | None:
         f"The mass matrix{f' of {which_chains(chains)}' if chains else ''} makes steps in "
         f"{run.layout.label(column)} {rounded(max(ratio, 1 / ratio))}× too "
         f"{'long' if ratio > 1 else 'short'}. {_cause(run, adapted[chain], column, ratio)} "
-        f"For about {rounded(saving)}× fewer gradients, use the ready "
+        f"For {f'about {rounded(saving)}× ' * promise}fewer gradients, use the ready "
         f"inverse_mass_matrix in finding.fix: {run.dialect.call}."
     )
     fix = mass_matrix.ready_matrix(run, list(run.dense))
