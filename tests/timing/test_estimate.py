@@ -83,6 +83,17 @@ def test_chains_that_overlap_do_not_count_their_seconds_twice():
     assert timing.gradients_per_iteration == pytest.approx(7)
 
 
+def test_a_moments_warmup_does_not_make_a_long_runs_total_a_bound():
+    meter = Meter("gradient")
+    for _ in range(2):
+        meter.add("warmup", 10, 100, 2e-4, 1e-4)
+    meter.add("sampling", 10_000, 100_000, 0.1, 1e-4)
+    total = meter.totals(meter.timing(Timing()))
+    assert total.warmup.gradient.is_upper_bound
+    assert not total.gradient.is_upper_bound
+    assert total.gradient.seconds == pytest.approx(0.1002 / 100_100)
+
+
 @pytest.fixture
 def loop(fake_clock):
     """Ticks, and a function that runs gradients of a given cost past them."""

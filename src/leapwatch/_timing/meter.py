@@ -44,6 +44,8 @@ class Meter:
         self._unit = unit
         self._recent = _Rates(cold_rounds=1)
         self._totals: dict[Phase, _Rates] = {"warmup": _Rates(0, 1.0), "sampling": _Rates(0, 1.0)}
+        # Not pooled from the phases: a moment's warmup is a bound, which a long run need not be.
+        self._whole = _Rates(0, 1.0)
         self._is_cold = True
         self.seconds: dict[Phase, float] = {"warmup": 0.0, "sampling": 0.0}
 
@@ -53,14 +55,16 @@ class Meter:
         self.seconds[phase] += seconds
         self._recent.add(iterations, evaluations, seconds, overhead)
         if not self._is_cold:
-            self._totals[phase].add(iterations, evaluations, seconds, overhead)
+            for rates in (self._totals[phase], self._whole):
+                rates.add(iterations, evaluations, seconds, overhead)
         self._is_cold = False
 
     def add_earlier(
         self, phase: Phase, iterations: int, evaluations: int, seconds: float, is_bound: bool
     ) -> None:
         """Count in the totals what an earlier process did of this run."""
-        self._totals[phase].add(iterations, evaluations, seconds, seconds * is_bound)
+        for rates in (self._totals[phase], self._whole):
+            rates.add(iterations, evaluations, seconds, seconds * is_bound)
 
     def timing(self, shared: Timing, lockstep_waste: float | None = None) -> Timing:
         """The recent figures, with the costs that all chains share."""
@@ -77,7 +81,7 @@ class Meter:
     def totals(self, recent: Timing) -> Timing:
         """The same timing, with totals in place of its recent figures."""
         phases = {name: _final(rates.timing(self._unit)) for name, rates in self._totals.items()}
-        whole = _pool_rates(list(phases.values()))
+        whole = _final(self._whole.timing(self._unit))
         if whole.iteration is None:
             return recent
         changes: Options = {name: getattr(whole, name) for name in _FIGURES}
