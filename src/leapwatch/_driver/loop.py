@@ -17,7 +17,8 @@ from leapwatch._timing.timing import Unit
 from leapwatch._types import Array, ChainState, Groups, PyTree, TracedGroups
 
 _BUFFER_BYTES = 8_000_000
-_MAX_ROWS = 32_768
+# From 16,384 rows on, JAX 0.12.2 runs a small model's loop two to four times as slowly.
+_MAX_ROWS = 8192
 UNLIMITED = 2**30
 
 # For the statistics and for the draws, rows by dtype.
