@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 
-from peer_native import FOLDERS
+from benchmarks.peer_native import FOLDERS
 
 from benchmarks.harness import Table, paired_ratio, pseudo_terminal
 from benchmarks.posteriors import NAMES
