@@ -13,9 +13,8 @@ import sys
 import tempfile
 import time
 
-from benchmarks.peer_native import FOLDERS
-
 from benchmarks.harness import Table, paired_ratio, pseudo_terminal
+from benchmarks.peer_native import FOLDERS
 from benchmarks.posteriors import NAMES
 
 # For each contestant: its script, its name there, and whether it shows progress.
