@@ -62,14 +62,13 @@ def explain(table, name, case):
 
 
 def slow_models(table, names=()):
+    missed = 0
     for label, cases in {"tuned on": slow.TUNED_ON, "held out": slow.HELD_OUT}.items():
         if chosen := {k: case for k, case in cases.items() if k in names or not names}:
             right = sum(explain(table, *pair) for pair in chosen.items())
-            table.row(
-                f"right cause and site in time, of {len(chosen)} {label}",
-                right,
-                low=len(chosen) - 1,
-            )
+            table.row(f"right cause and site in time, of {len(chosen)} {label}", right)
+            missed += len(chosen) - right
+    table.row("slow models that were not explained in time", missed, high=1)
 
 
 def hundreds():

@@ -131,9 +131,10 @@ class ModelAdviser:
         change = NonCentring.of(self._target, site, self._draws[0])
         if change is None:
             return None
+        map_from = change.map_from
 
         def carry_over(position: Position, gradient: jax.Array) -> tuple[jax.Array, ...]:
-            to_old = change.map_from(position)
+            to_old = map_from(position)
             loc, pull_back = jax.vjp(to_old, jnp.zeros_like(gradient))
             return loc, to_old(jnp.ones_like(gradient)) - loc, *pull_back(gradient)
 
