@@ -397,8 +397,12 @@ def test_a_low_ess_is_distrusted_whatever_the_bottleneck():
 
 def test_chains_that_differ_a_little_are_distrusted():
     x, _ = normal(np.eye(1), "a", draws=3000)
-    x["a"][0] += 0.4
-    assert 'R-hat is 1.02 for "a"' in lw.diagnose(trace(x)).summary[0]
+    x["a"][0] += 0.6
+    report = lw.diagnose(trace(x))
+    assert report.trustworthy is False
+    assert "worst R-hat 1.03" in " ".join(report.summary)
+    x["a"][0] += 0.3
+    assert re.search(r'R-hat is 1.0[67] for "a"', lw.diagnose(trace(x)).summary[0])
 
 
 def test_an_energy_that_hardly_moves_is_a_finding_and_a_doubt():

@@ -1,6 +1,9 @@
 """Chains spread over four devices, and data sharded over them. Fails by assertion."""
 
+import contextlib
+import io
 import itertools
+import os
 import threading
 from unittest import mock
 
@@ -22,9 +25,14 @@ def kernel(model=normal):
 
 
 def chains_spread_over_devices_give_numpyros_draws():
-    ours, theirs = (cls(kernel(), num_chains=4, **SIZES) for cls in (lw.MCMC, infer.MCMC))
-    for mcmc in (ours, theirs):
-        mcmc.run(KEY)
+    ours = lw.MCMC(kernel(), num_chains=4, **SIZES)
+    ours.run(KEY)
+    # NumPyro's last bits can depend on its bar, which it hides in CI. Ours are those with it.
+    with mock.patch.dict(os.environ), contextlib.redirect_stderr(io.StringIO()):
+        for name in ("CI", "PYTEST_XDIST_WORKER"):
+            os.environ.pop(name, None)
+        theirs = infer.MCMC(kernel(), num_chains=4, **SIZES | {"progress_bar": True})
+        theirs.run(KEY)
     assert_identical(ours.get_samples(True), theirs.get_samples(True))
     homes = [state.i.devices() for state in ours._recording.states]
     assert homes == [{device} for device in jax.devices()]

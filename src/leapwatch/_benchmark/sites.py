@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -54,8 +55,9 @@ class _Silence(Messenger):
 
 def site_names(subject: Subject) -> Group:
     """The model's terms, in the order in which it states them."""
-    density = subject.density
-    _, names = with_terms(lambda: jax.eval_shape(density, subject.position))
+    # JAX would not run the model again for a function that it has already traced.
+    density = partial(subject.density, subject.position)
+    _, names = with_terms(lambda: jax.eval_shape(density))
     return tuple(dict.fromkeys(owner(name, subject.position) for name in names))
 
 

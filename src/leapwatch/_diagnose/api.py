@@ -73,7 +73,7 @@ def gradient_summary(
     """Tabulate each parameter's draws and gradients, in unconstrained space.
 
     Args:
-        source: objectthing that `diagnose` takes.
+        source: Anything that `diagnose` takes.
         var_names: The sites to show. By default, all that have a gradient.
 
     Returns:

@@ -22,7 +22,7 @@ def plot_timing(run: object, *, coords: Mapping[str, object] | None = None) -> "
     """Plot where the time went, with seconds per gradient and gradients per iteration.
 
     Args:
-        run: objectthing that `diagnose` takes, if leapwatch drove the run.
+        run: Anything that `diagnose` takes, if leapwatch drove the run.
         coords: The chains or draws to show, such as ``{"chain": [0, 1]}``.
 
     Returns:
@@ -55,7 +55,7 @@ def plot_gradients(
     """Plot each parameter's gradient against its unconstrained position, with divergences marked.
 
     Args:
-        run: objectthing that `diagnose` takes.
+        run: Anything that `diagnose` takes.
         var_names: The sites to show. A leading ``~`` leaves a site out. By default, and without
             ``coords``, those that a diagnosis of the draws blames, if it blames any.
         coords: The labels to show, by dimension.
@@ -79,7 +79,9 @@ def plot_gradients(
         gradients, first = blame.blamed_elements(findings, gradients)
     gradients = selection.select_coords(selection.select_variables(gradients, var_names), coords)
     positions = selection.select_coords(groups["unconstrained_posterior"], coords)
-    stats = selection.select_coords(groups["sample_stats"], coords)
+    # A trace from elsewhere may have no statistics, and so no chains and draws among them.
+    draws = {dim: groups["gradients"][dim] for dim in ("chain", "draw")}
+    stats = selection.select_coords(groups["sample_stats"].assign_coords(draws), coords)
     limit = max_panels - 1 if funnel and max_panels > 1 else max_panels
     panels, note = selection.choose_panels(gradients, limit, first)
     if findings:
@@ -97,7 +99,7 @@ def plot_gradient_norm(
     """Plot the gradient's norm through warmup and sampling, with divergences marked.
 
     Args:
-        run: objectthing that `diagnose` takes.
+        run: Anything that `diagnose` takes.
         var_names: The sites to take the norm over. A leading ``~`` leaves a site out. For a part
             of the gradient, warmup is shown only if the run had ``save_warmup=True``.
         coords: The labels to include, by dimension.
