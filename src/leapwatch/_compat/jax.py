@@ -1,8 +1,10 @@
 """All that differs between the releases of JAX that we support."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from types import CodeType
 from typing import Any
 
 import jax
@@ -78,3 +80,11 @@ def scan_sizes(equation: JaxprEqn) -> tuple[int, int]:
 
     carried = whole(equation.outvars, body.outvars)
     return whole(equation.invars, body.invars) - carried, carried
+
+
+def frames_of(equation: JaxprEqn) -> Iterator[tuple[CodeType, int]]:
+    """The stack that made an operation, innermost first, within the function that was traced."""
+    traceback = equation.source_info.traceback
+    frames = zip(*traceback.raw_frames(), strict=True) if traceback else ()
+    # JAX 0.7 also keeps the frames further out, which in a cached trace are another caller's.
+    return itertools.takewhile(lambda f: f[0].co_name != "trace_to_jaxpr_dynamic", frames)

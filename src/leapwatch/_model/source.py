@@ -17,6 +17,8 @@ import jax
 import numpyro
 from jax.extend.core import JaxprEqn
 
+from leapwatch._compat.jax import frames_of
+
 _OURS = str(Path(__file__).parents[1]) + os.sep
 _LIBRARIES = (
     *(str(Path(module.__file__ or "").parent) + os.sep for module in (jax, numpyro)),
@@ -44,8 +46,7 @@ class Place:
 
 def place_of(equation: JaxprEqn) -> Place | None:
     """Where the user's code made a traced operation."""
-    traceback = equation.source_info.traceback
-    return first_place(zip(*traceback.raw_frames(), strict=True)) if traceback else None
+    return first_place(frames_of(equation))
 
 
 def calling_place() -> Place | None:
