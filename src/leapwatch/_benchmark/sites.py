@@ -56,8 +56,8 @@ class _Silence(Messenger):
 def site_names(subject: Subject) -> Group:
     """The model's terms, in the order in which it states them."""
     # JAX would not run the model again for a function that it has already traced.
-    density = partial(subject.density, subject.position)
-    _, names = with_terms(lambda: jax.eval_shape(density))
+    density = partial(subject.density)
+    _, names = with_terms(lambda: jax.eval_shape(density, subject.position))
     return tuple(dict.fromkeys(owner(name, subject.position) for name in names))
 
 
