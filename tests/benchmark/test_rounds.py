@@ -68,6 +68,16 @@ def test_a_machine_that_slows_down_slows_all_rows_alike(fake_clock):
     assert other.estimate.seconds / one.estimate.seconds == pytest.approx(1.02)
 
 
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=40)
+@given(cost=st.floats(20e-6, 500e-6), stall=st.floats(0, 0.05))
+def test_a_slow_first_call_does_not_make_one_of_two_equals_slower(fake_clock, cost, stall):
+    # Each round pays a millisecond to refill the caches, which weighs more on a short round.
+    costs = itertools.chain([cost + stall], itertools.repeat(cost))
+    works = [work(fake_clock, each, dispatch=1e-3) for each in (costs, itertools.repeat(cost))]
+    stalled, other = time_in_turns(works, Budget(2.0))
+    assert stalled.estimate.seconds == pytest.approx(other.estimate.seconds, rel=0.02)
+
+
 def test_a_difference_is_never_negative():
     assert difference(Estimate(1, 3, 9, True), Estimate(2, 4, 5, True)) == Estimate(0, 5, 5, True)
 

@@ -49,17 +49,19 @@ class _Series:
         work(0)
 
     def run_round(self) -> None:
-        start = clock.now()
-        self._work(self._count)
+        count, start = self._count, clock.now()
+        self._work(count)
         seconds = clock.now() - start
         self._spent += seconds
-        if seconds < _ROUND_SECONDS / 4 and self._count < _MAX_COUNT:
-            # Too short to tell the work from its dispatch, so it serves only to size the next.
-            growth = _ROUND_SECONDS / max(seconds, _ROUND_SECONDS / _MAX_GROWTH)
-            self._count = min(round(self._count * growth), _MAX_COUNT)
+        # Any round can lengthen the next. If one slow call set the length for good, a round's
+        # fixed cost would weigh more on this work than on the work that it is compared with.
+        growth = _ROUND_SECONDS / max(seconds, _ROUND_SECONDS / _MAX_GROWTH)
+        self._count = min(max(round(count * growth), count), _MAX_COUNT)
+        if seconds < _ROUND_SECONDS / 4 and count < _MAX_COUNT:
+            # Too short to tell the work from its dispatch.
             return
-        self._running.add(self._count, seconds)
-        self._rounds.append(seconds / self._count)
+        self._running.add(count, seconds)
+        self._rounds.append(seconds / count)
 
     @property
     def _warm(self) -> list[float]:
