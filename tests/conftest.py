@@ -6,6 +6,7 @@ import jax
 import pytest
 from hypothesis import settings
 
+from leapwatch._driver import loop_cache
 from leapwatch._timing import clock
 
 os.environ["MPLBACKEND"] = "agg"
@@ -26,6 +27,12 @@ def pytest_configure(config):
             jax.config.update(f"jax_{name}", value)
 
 
+@pytest.fixture(autouse=True)
+def _no_shared_loops(monkeypatch):
+    """No test may depend on a loop that an earlier one compiled."""
+    monkeypatch.setattr(loop_cache, "shared", loop_cache.SharedLoops())
+
+
 class FakeClock:
     """Stands still until a test moves it."""
 
@@ -44,3 +51,10 @@ def fake_clock(monkeypatch):
     fake = FakeClock()
     monkeypatch.setattr(clock, "now", fake)
     return fake
+
+
+@pytest.fixture
+def numpyros_bar(monkeypatch):
+    """NumPyro hides its bar when either of these is set."""
+    monkeypatch.delenv("CI", raising=False)
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)

@@ -119,6 +119,24 @@ def test_each_chain_method_gives_numpyros_draws_and_last_state(name, method):
         assert 0 < ours.timing.lockstep_waste < 1
 
 
+def coin():
+    chance = numpyro.sample("chance", dist.Beta(2, 2))
+    numpyro.sample("heads", dist.Binomial(20, chance), obs=6)
+
+
+def waits():
+    numpyro.sample("wait", dist.Gamma(2.0, 1.0).expand([3]))
+
+
+@pytest.mark.usefixtures("numpyros_bar")
+@pytest.mark.parametrize("model", [coin, waits])
+def test_where_numpyros_bar_changes_the_last_bits_ours_are_those_with_the_bar(model):
+    def kernel():
+        return infer.HMC(model, num_steps=5, trajectory_length=None)
+
+    run_both(kernel, num_warmup=150, num_chains=4, progress_bar=True)
+
+
 def test_extra_fields_can_add_positions_and_drop_sites():
     fields = ("num_steps", "z.scale", "~z.loc", "adapt_state.step_size", "z_grad")
     ours, _ = run_both(KERNELS["HMC"], run={"extra_fields": fields})

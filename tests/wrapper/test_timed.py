@@ -37,13 +37,6 @@ def steady_clock(monkeypatch):
     monkeypatch.setattr(tap, "_floor", functools.cache(tap._floor.__wrapped__))
 
 
-@pytest.fixture
-def numpyros_bar(monkeypatch):
-    """NumPyro hides its bar when either of these is set."""
-    monkeypatch.delenv("CI", raising=False)
-    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
-
-
 @lw.timed
 def decorated(y=Y):
     """One location."""

@@ -39,6 +39,7 @@ class Setup:
         parallel: Whether chains may run at the same time.
         precompile: Gives a sampler and the shapes of its state without initialising, so that the
             loop can compile meanwhile. If it guesses wrong or fails, we only lose that head start.
+        is_shareable: Whether the sampler's fingerprint can be trusted by other objects too.
     """
 
     starts: Sequence[Callable[[], ChainState]]
@@ -47,6 +48,7 @@ class Setup:
     inputs: PyTree = ()
     parallel: bool = True
     precompile: Callable[[], tuple[Sampler, ChainState]] | None = None
+    is_shareable: bool = True
 
 
 def launch(setup: Setup, cache: LoopCache, on_stage: Callable[[str], None], began: float) -> Job:
@@ -65,7 +67,7 @@ def launch(setup: Setup, cache: LoopCache, on_stage: Callable[[str], None], bega
         return [loops[sharding] for sharding in placement.shardings]
 
     on_stage("initialising")
-    cache.begin_run()
+    cache.begin_run(setup.is_shareable)
     count = len(setup.starts)
     if setup.precompile and not cache and cores() > 1:
         # The real initialisation, just below, raises or warns of whatever is truly wrong.
@@ -86,6 +88,7 @@ def launch(setup: Setup, cache: LoopCache, on_stage: Callable[[str], None], bega
     if any(future.exception() for future in futures):
         cache.keep_only([])
     loops = [future.result() for future in futures]
+    cache.share()
     placement = placement.safe_for(loops[0].hazards)
     data = {id(loop): loop.admit_data(setup.data) for loop in set(loops)}
     states = [loop.admit(state) for loop, state in zip(loops, states, strict=True)]

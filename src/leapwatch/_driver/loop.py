@@ -17,8 +17,11 @@ from leapwatch._timing.timing import Unit
 from leapwatch._types import Array, ChainState, Groups, PyTree, TracedGroups
 
 _BUFFER_BYTES = 8_000_000
-# From 16,384 rows on, JAX 0.12.2 runs a small model's loop two to four times as slowly.
-_MAX_ROWS = 8192
+# Under JAX 0.12.2 the buffers' sizes decide how XLA runs a small model's loop. With two of 128 KiB
+# or more, it rounds as under NumPyro's bar; with fewer, as without the bar. But each large one may
+# be written from another thread, at about 8 µs an iteration. So we have two, and no more for NUTS.
+_ROWS = 8192
+_LARGE_BYTES = 160_000
 UNLIMITED = 2**30
 
 # For the statistics and for the draws, rows by dtype.
@@ -73,6 +76,14 @@ class Chunk(NamedTuple):
     buffers: Buffers
 
 
+class Compiled(NamedTuple):
+    """All that compiling a loop gives. It holds no sampler, and so none of the user's objects."""
+
+    executable: jax.stages.Compiled
+    state_types: ChainState
+    hazards: Hazards
+
+
 class Loop:
     """A sampler's loop for one device or mesh. Trace, then compile, then advance in any thread."""
 
@@ -86,10 +97,7 @@ class Loop:
         self._given_types = self.state_types
         stats, draws = jax.eval_shape(self._record, self.state_types, self._data_types)
         self._stats, self._draws = Packing(stats), Packing(draws)
-        self._capacity = [
-            int(np.clip(_BUFFER_BYTES // max(packing.row_bytes, 1), 1, _MAX_ROWS))
-            for packing in (self._stats, self._draws)
-        ]
+        self._capacity = _rows(self._stats), _rows(self._draws)
         self._spare: list[Buffers] = []
 
     def __repr__(self) -> str:
@@ -114,7 +122,12 @@ class Loop:
         return both.trace(self._given_types, self._data_types)
 
     def compile(self, lowered: jax.stages.Lowered) -> "Loop":
-        self._executable = lowered.compile()
+        return self.adopt(Compiled(lowered.compile(), self.state_types, self.hazards))
+
+    def adopt(self, compiled: Compiled) -> "Loop":
+        """Use what was compiled for another loop of the very same program."""
+        self.compiled = compiled
+        self._executable, self.state_types, self.hazards = compiled
         return self
 
     def admit(self, state: ChainState) -> Any:
@@ -213,6 +226,11 @@ class Loop:
         rest = (self._new_buffers(), np.zeros(len(Plan._fields), np.int32))
         types = jax.tree.map(lambda x: _type_on(x, self.sharding), rest)
         return loop.trace(self.state_types, self._data_types, *types)
+
+
+def _rows(packing: Packing) -> int:
+    sizes = packing.row_bytes or [1]
+    return int(np.clip(_BUFFER_BYTES // sum(sizes), 1, max(_ROWS, _LARGE_BYTES // max(sizes))))
 
 
 def _type_on(leaf: Array, sharding: Sharding) -> jax.ShapeDtypeStruct:

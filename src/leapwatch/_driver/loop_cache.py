@@ -3,29 +3,66 @@
 import functools
 import hashlib
 import re
+import threading
 import uuid
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
-from jax.extend.core import Literal
 
-from leapwatch._driver.loop import Loop
-from leapwatch._model.trees import host_leaves
+from leapwatch._driver.constants import Constants
+from leapwatch._driver.loop import Compiled, Loop
 from leapwatch._pickles import stored
 
 _HOST_CALLBACK = re.compile(r"custom_call @\w*callback")
+_MOST_SHARED, _MOST_SHARED_BYTES = 8, 256_000_000
+
+
+class Kept(NamedTuple):
+    compiled: Compiled
+    constants: Constants
+
+
+class SharedLoops:
+    """The loops that this process used last, for any object to take up."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, tuple[Kept, int]] = {}
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def get(self, key: str) -> Kept | None:
+        with self._lock:
+            if key not in self._kept:
+                return None
+            self._kept[key] = self._kept.pop(key)
+            return self._kept[key][0]
+
+    def put(self, key: str, loop: Kept, size: int) -> None:
+        """``size`` counts the bytes of data that the executable keeps alive."""
+        if size > _MOST_SHARED_BYTES:
+            return
+        with self._lock:
+            kept = self._kept
+            kept[key] = loop, size
+            while len(kept) > _MOST_SHARED or sum(n for _, n in kept.values()) > _MOST_SHARED_BYTES:
+                del kept[next(iter(kept))]
+
+
+shared = SharedLoops()
 
 
 @stored
 class LoopCache:
-    """The loops of the latest run."""
+    """The loops of one object's latest run."""
 
     def __init__(self) -> None:
         self._loops: dict[str, Future[Loop]] = {}
-        self._run = ""
+        self._constants: dict[str, Constants] = {}
+        self._unshared: set[str] = set()
+        self._run, self._shares = "", False
         self.compilations = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -34,18 +71,29 @@ class LoopCache:
     def __bool__(self) -> bool:
         return bool(self._loops)
 
-    def begin_run(self) -> None:
-        self._run = uuid.uuid4().hex
+    def begin_run(self, shares: bool) -> None:
+        self._run, self._shares = uuid.uuid4().hex, shares
         self.compilations = 0
+        self.keep_only([x for k, x in self._loops.items() if self._constants[k].are_unchanged()])
 
     def request(self, loop: Loop) -> Future[Loop]:
         """The compiled loop. Tracing happens here and now, as NumPyro's handlers are global."""
         whole = functools.cache(loop.trace)
         # With nothing to reuse, the compiler need not wait for the key.
-        started = None if self._loops else self._compile(loop, whole())
-        key = self._key(loop, loop.trace_fingerprint() or whole())
-        if key not in self._loops:
-            self._loops[key] = started or self._compile(loop, whole())
+        started = None if self._loops or len(shared) else self._compile(loop, whole())
+        key, lasts = self._key(loop, loop.trace_fingerprint() or whole())
+        if key in self._loops:
+            return self._loops[key]
+        kept = shared.get(key) if self._shares and not started else None
+        if kept and kept.constants.are_unchanged():
+            self._loops[key], self._constants[key] = Future(), kept.constants
+            self._loops[key].set_result(loop.adopt(kept.compiled))
+        else:
+            future = started or self._compile(loop, whole())
+            self._constants[key] = Constants(whole())
+            self._loops[key] = future
+            if self._shares and lasts:
+                self._unshared.add(key)
         return self._loops[key]
 
     def _compile(self, loop: Loop, traced: jax.stages.Traced) -> Future[Loop]:
@@ -57,37 +105,21 @@ class LoopCache:
 
     def keep_only(self, wanted: list[Future[Loop]]) -> None:
         self._loops = {key: loop for key, loop in self._loops.items() if loop in wanted}
+        self._constants = {key: self._constants[key] for key in self._loops}
+        self._unshared &= self._loops.keys()
 
-    def _key(self, loop: Loop, traced: jax.stages.Traced) -> str:
+    def share(self) -> None:
+        """Offer the newly compiled loops to other objects."""
+        while self._unshared:
+            key = self._unshared.pop()
+            kept = Kept(self._loops[key].result().compiled, self._constants[key])
+            shared.put(key, kept, kept.constants.size)
+
+    def _key(self, loop: Loop, traced: jax.stages.Traced) -> tuple[str, bool]:
+        """A digest of the program, and whether it can serve other runs than this."""
         # Keying on the arguments would miss globals, closures and arrays changed in place.
         text = traced.lower().as_text()
-        digest = hashlib.sha256(f"{loop!r}{jax.config.values}{text}".encode())
-        for constant in _constants(traced.jaxpr, set()):
-            for leaf in host_leaves(_local_parts(constant)):
-                digest.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
-        if _HOST_CALLBACK.search(text):
-            # The program does not show what a Python callback closes over.
-            digest.update(self._run.encode())
-        return digest.hexdigest()
-
-
-def _constants(node: Any, seen: set[int]) -> Iterator[Any]:
-    """The arrays that a jaxpr closes over. JAX 0.12 leaves them out of the lowered text."""
-    if isinstance(node, tuple | list):
-        for item in node:
-            yield from _constants(item, seen)
-    elif hasattr(node, "eqns") and id(node) not in seen:
-        seen.add(id(node))
-        yield from getattr(node, "consts", ())
-        atoms = [atom for eqn in node.eqns for atom in eqn.invars]
-        for atom in (*atoms, *node.outvars):
-            if isinstance(atom, Literal) and np.ndim(atom.val):
-                yield atom.val
-        for eqn in node.eqns:
-            yield from _constants(list(eqn.params.values()), seen)
-
-
-def _local_parts(constant: Any) -> Any:
-    if isinstance(constant, jax.Array) and not constant.is_fully_addressable:
-        return [shard.data for shard in constant.addressable_shards]
-    return constant
+        program = f"{loop!r}{jax.config.values}{text}".encode()
+        key = hashlib.sha256(program + Constants(traced).digest).hexdigest()
+        # The program does not show what a Python callback closes over.
+        return (key + self._run, False) if _HOST_CALLBACK.search(text) else (key, True)

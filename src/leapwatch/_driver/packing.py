@@ -26,8 +26,9 @@ class Packing:
         return f"Packing({self._structure}, {self._slots})"
 
     @property
-    def row_bytes(self) -> int:
-        return sum(jnp.dtype(dtype).itemsize * width for dtype, width in self._widths.items())
+    def row_bytes(self) -> list[int]:
+        """The size of a row of each buffer that holds anything."""
+        return [jnp.dtype(dtype).itemsize * width for dtype, width in self._widths.items() if width]
 
     def buffers(self, rows: int) -> dict[str, np.ndarray]:
         return {dtype: np.zeros((rows, width), dtype) for dtype, width in self._widths.items()}
