@@ -1,10 +1,7 @@
 """What `benchmark` returns."""
 
-import json
-import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from leapwatch._benchmark import table as benchmark_table
 from leapwatch._benchmark.alternatives import Alternative
@@ -14,6 +11,7 @@ from leapwatch._benchmark.sites import SiteCost
 from leapwatch._benchmark.verdicts import pick_winner
 from leapwatch._pickles import stored
 from leapwatch._report.report import Finding
+from leapwatch._report.strict_json import strict_json
 from leapwatch._report.text import encodable
 from leapwatch._timing.running import Estimate
 from leapwatch._types import Options
@@ -98,18 +96,10 @@ class Benchmark:
         ]:
             if not part[name]:
                 del part[name]
-        return json.dumps(_without_infinities(document), indent=2, allow_nan=False)
+        return strict_json(document)
 
     def __repr__(self) -> str:
         return encodable(benchmark_table.as_text(self))
 
     def _repr_html_(self) -> str:
         return benchmark_table.as_html(self)
-
-
-def _without_infinities(node: object) -> Any:
-    if isinstance(node, dict):
-        return {key: _without_infinities(value) for key, value in node.items()}
-    if isinstance(node, list | tuple):
-        return [_without_infinities(value) for value in node]
-    return None if isinstance(node, float) and not math.isfinite(node) else node

@@ -1,24 +1,17 @@
 """A benchmark as tables, for a terminal or a notebook."""
 
 import math
-import textwrap
-import unicodedata
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from leapwatch._benchmark.verdicts import beats, pick_winner
 from leapwatch._report.phrases import counted
-from leapwatch._report.text import duration, html_block, html_text, number, printable
+from leapwatch._report.tables import Rows, Section, sections_as_html, sections_as_text
+from leapwatch._report.text import duration, html_block, number
 from leapwatch._timing.running import Estimate
 
 if TYPE_CHECKING:
     from leapwatch._benchmark.result import Benchmark
-
-_WIDTH = 100
-
-# A table's first row is its header. Each section is a run of sentences and tables.
-Rows = list[tuple[str, ...]]
-Section = Iterator[str | Rows]
 
 
 def _passes(result: "Benchmark") -> Section:
@@ -100,39 +93,9 @@ def _size(count: float) -> str:
     return f"{count} B"
 
 
-def _columns(text: str) -> int:
-    wide = sum(unicodedata.east_asian_width(c) in "WF" for c in text)
-    return len(text) + wide - sum(unicodedata.combining(c) > 0 for c in text)
-
-
 def as_text(result: "Benchmark") -> str:
-    def lines(part: str | Rows) -> Iterator[str]:
-        if isinstance(part, str):
-            yield from textwrap.wrap(printable(part), _WIDTH, subsequent_indent="   ")
-            return
-        table = [[printable(cell) for cell in row] for row in part]
-        widths = [max(map(_columns, column)) for column in zip(*table, strict=True)]
-        for row in table:
-            pads = [" " * (width - _columns(cell)) for cell, width in zip(row, widths, strict=True)]
-            figures = (pad + cell for pad, cell in zip(pads[1:], row[1:], strict=True))
-            yield "   ".join([row[0] + pads[0], *figures])
-
-    return "\n\n".join(
-        "\n".join(line for part in section for line in lines(part)) for section in _sections(result)
-    )
+    return sections_as_text(_sections(result))
 
 
 def as_html(result: "Benchmark") -> str:
-    def element(tag: str, text: str) -> str:
-        return f"<{tag}>{html_text(text)}</{tag}>"
-
-    def render(part: str | Rows) -> str:
-        if isinstance(part, str):
-            return element("div", part)
-        header = "".join(element("th", cell) for cell in part[0])
-        rows = ("".join(element("td", cell) for cell in row) for row in part[1:])
-        body = "".join(f"<tr>{row}</tr>" for row in rows)
-        return f"<table><thead><tr>{header}</tr></thead><tbody>{body}</tbody></table>"
-
-    body = "<br>".join("".join(map(render, section)) for section in _sections(result))
-    return html_block(body)
+    return html_block(sections_as_html(_sections(result)))

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from leapwatch._types import Index
 
 _MOST_LISTED = 4
+_STATEMENT_BREAK = r"; (?=from |import |jax\.|\w+ = |\w+\.Deterministic\()"
 
 
 def rounded(value: float) -> str:
@@ -64,13 +65,13 @@ def figures(values: ArrayLike) -> str:
 
 
 def code(*statements: str) -> str:
-    """Python to end a sentence with. The first statement is an import."""
+    """Python to end a sentence with. It starts with an import, or has a PyMC ``Deterministic``."""
     return f"`{'; '.join(statements)}`"
 
 
 def split_code(text: str) -> tuple[str, list[str]]:
     """Undo `code`: the words before it, and its statements."""
-    found = re.search(r" `((?:from|import) .*)`$", text)
+    found = re.search(r" `((?:from|import) .*|[^`]*\.Deterministic\([^`]*)`$", text)
     if not found:
         return text, []
-    return text[: found.start()], re.split(r"; (?=from |import |model = |jax\.)", found[1])
+    return text[: found.start()], re.split(_STATEMENT_BREAK, found[1])

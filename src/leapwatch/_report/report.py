@@ -1,5 +1,6 @@
 """What `check` and `diagnose` return, and how it prints."""
 
+import sys
 import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,10 +9,12 @@ from typing import Any, Literal
 
 from leapwatch._pickles import stored
 from leapwatch._report.phrases import split_code
+from leapwatch._report.strict_json import strict_json
+from leapwatch._report.tables import WIDTH
 from leapwatch._report.text import encodable, html_block, html_text, printable
 from leapwatch._types import Options
 
-_WIDTH = 100
+REPORT_FORMAT = 1
 _MAX_LINES = 24
 
 Bottleneck = Literal["code", "geometry", "compile"] | None
@@ -96,30 +99,50 @@ class Report:
     summary: tuple[str, ...] = ()
     trustworthy: bool | None = None
 
+    def to_json(self) -> str:
+        """The report as strict JSON, with a ``format_version``. Later releases only add fields."""
+        findings = [
+            vars(f) | {"reparam": {site: type(how).__name__ for site, how in f.reparam.items()}}
+            for f in self.findings
+        ]
+        return strict_json(
+            {
+                "format_version": REPORT_FORMAT,
+                "trustworthy": self.trustworthy,
+                "bottleneck": self.bottleneck,
+                "summary": self.summary,
+                "findings": findings,
+            }
+        )
+
     def __repr__(self) -> str:
-        lines = [part for line in self.summary for part in _wrap(encodable(printable(line)))]
-        for shown, finding in enumerate(self.findings):
-            block = _wrap(f"{shown + 1}. {finding}")
-            room = _MAX_LINES - 1 - len(lines)
-            if shown and len(block) > room:
-                lines.append(f"... and {len(self.findings) - shown} more in report.findings.")
-                break
-            lines += block if len(block) <= room else [*block[: room - 1], "   ..."]
-        return "\n".join(lines if self.findings else [*lines, "No findings."])
+        return report_text(self, _MAX_LINES)
 
     def _repr_html_(self) -> str:
-        summary = "".join(f"<div>{_html(line)}</div>" for line in self.summary)
-        items = "".join(f"<li><b>{f.kind}</b>: {_html(f.message)}</li>" for f in self.findings)
+        summary = "".join(f"<div>{line_html(line)}</div>" for line in self.summary)
+        items = "".join(f"<li><b>{f.kind}</b>: {line_html(f.message)}</li>" for f in self.findings)
         body = f"<ol>{items}</ol>" if items else "<div>No findings.</div>"
         return html_block(summary + body)
+
+
+def report_text(report: Report, most_lines: int = sys.maxsize) -> str:
+    lines = [part for line in report.summary for part in _wrap(encodable(printable(line)))]
+    for shown, finding in enumerate(report.findings):
+        block = _wrap(f"{shown + 1}. {finding}")
+        room = most_lines - 1 - len(lines)
+        if shown and len(block) > room:
+            lines.append(f"... and {len(report.findings) - shown} more in report.findings.")
+            break
+        lines += block if len(block) <= room else [*block[: room - 1], "   ..."]
+    return "\n".join(lines if report.findings else [*lines, "No findings."])
 
 
 def _wrap(line: str) -> list[str]:
     """Code at the end of a line gets lines of its own, unbroken, so that it can be pasted."""
     prose, code = split_code(line)
-    return [*textwrap.wrap(prose, _WIDTH, subsequent_indent="   ", break_on_hyphens=False), *code]
+    return [*textwrap.wrap(prose, WIDTH, subsequent_indent="   ", break_on_hyphens=False), *code]
 
 
-def _html(line: str) -> str:
+def line_html(line: str) -> str:
     prose, code = split_code(line)
     return html_text(prose) + f"<pre>{'<br>'.join(map(html_text, code))}</pre>" * bool(code)
