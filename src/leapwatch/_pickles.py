@@ -16,6 +16,8 @@ PICKLE_FORMAT = 1
 # Each class's tag, which is its name, under its module now and in pickles without a format.
 _CLASSES = {
     ("_backends.blackjax.kernels", "_measure.blackjax_kernels"): "State",
+    ("_backends.numpyro.centring", ""): "Centring Offset Parent",
+    ("_backends.numpyro.tuned", ""): "TunedHMC TunedNUTS",
     ("_backends.numpyro.kernels", "_measure.numpyro_kernels"): "Arguments Fields",
     ("_backends.numpyro.start", "_measure.numpyro_start"): "Request",
     ("_benchmark.alternatives", "_measure.bench.alternatives"): "Alternative",

@@ -6,7 +6,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro import sample
-from numpyro.infer import init_to_feasible, init_to_value
+from numpyro.infer import init_to_feasible, init_to_median, init_to_value
 from numpyro.infer.util import initialize_model
 
 import leapwatch as lw
@@ -14,6 +14,7 @@ from leapwatch._check.api import check_at
 from leapwatch._check.size import large_program, program_size
 from leapwatch._check.target import Target
 from leapwatch._compat.jax import enable_x64
+from tests.models import noise
 from tests.models.check import FAULTY, SOUND, X, Y, changed
 
 # One model for each way of reaching a finding, or of avoiding one. benchmarks/check.py runs all.
@@ -65,6 +66,25 @@ def test_a_sound_model_has_no_findings(name):
     report = check(name)
     assert report.findings == ()
     assert report.bottleneck is None
+
+
+@pytest.mark.parametrize(("name", "seed"), [("centred_horseshoe", 4), ("centred_slopes", 2)])
+def test_floats_are_not_blamed_for_the_neck_of_a_funnel(name, seed):
+    # From these seeds' starts the climb ends deep in the neck.
+    assert check(name, rng_key=jax.random.key(seed)).findings == ()
+
+
+def test_floats_are_blamed_in_a_hierarchy_whose_data_they_cannot_resolve():
+    group = np.arange(120) % 15
+    fixes = 5.4e6 + 30 * noise(5, 15)[group] + 0.02 * noise(6, 120)
+
+    def model():
+        mu, tau = sample("mu", dist.Normal(5.4e6, 100)), sample("tau", dist.HalfNormal(50))
+        markers = sample("markers", dist.Normal(mu, tau).expand([15]))
+        sample("fixes", dist.Normal(markers[group], 0.02), obs=fixes)
+
+    (finding,) = lw.check(model, init_strategy=init_to_median).findings
+    assert (finding.kind, finding.sites) == ("precision", ("markers",))
 
 
 @pytest.mark.parametrize(

@@ -300,7 +300,8 @@ def test_many_findings_print_in_under_25_lines_and_names_stay_text():
     x, g = x | more[0], g | more[1]
     x["c"] = np.abs(x["c"])
     g["c"] = -x["c"]
-    report = lw.diagnose(trace(x, g, stats={"diverging": x["c"] > 2}, timing=timing(1e-5)))
+    stats = {"diverging": x["c"] > 2}
+    report = lw.diagnose(trace(x, g, stats=stats, timing=timing(1e-5), sampler="NUTS"))
     assert kinds(report) == ["funnel", "divergences", "bias", "correlation"]
     assert len(str(report).splitlines()) < 25
     assert "\x1b" not in str(report)
@@ -458,3 +459,37 @@ def test_among_very_many_parameters_the_one_that_mixes_badly_is_still_measured(m
     x = np.random.default_rng(0).normal(size=(*SHAPE, 500))
     x[..., 321] = slow(0.97)
     assert lw.diagnose(trace({"x": x})).findings[0].index == (321,)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "settings", "expected"),
+    [
+        (hierarchy(), {"sampler": "NUTS"}, True),
+        (normal(ridge()), {"sampler": "HMC"}, True),
+        (hierarchy(), {"sampler": "NUTS", "model_library": "pymc"}, True),
+        (hierarchy(), {"sampler": "NUTS", "tuned": 1}, False),
+        (hierarchy(), {"sampler": "BarkerMH"}, False),
+        (hierarchy(), {"sampler": "blackjax.nuts"}, False),
+        (hierarchy(), {}, False),
+        (normal(np.eye(2)), {"sampler": "NUTS"}, False),
+        (({"a": slow(0.95)}, {"a": -slow(0.95)}), {"sampler": "NUTS"}, False),
+    ],
+)
+def test_the_report_points_to_tune_only_where_it_can_help(arrays, settings, expected):
+    report = lw.diagnose(trace(*arrays, **settings))
+    assert ("lw.tune(kernel, key, model_args=...)" in text(report)) == expected
+
+
+def test_a_fault_in_the_model_is_not_left_to_tune():
+    x, g = normal(np.eye(2))
+    g["x"][0, 0, 0] = np.nan
+    report = lw.diagnose(trace(x, g, stats={"diverging": x["x"][..., 1] > 1}, sampler="NUTS"))
+    assert kinds(report) == ["nonfinite-gradient", "divergences"]
+    assert "lw.tune" not in text(report)
+
+
+def test_gradients_in_tuned_coordinates_are_said_to_be():
+    settings = {"sampler": "NUTS", "tuned": 1}
+    assert "recentred" not in text(lw.diagnose(trace(*normal(np.eye(2)), **settings)))
+    report = lw.diagnose(trace(*normal(np.eye(2)), **settings, gradient_space="tuned"))
+    assert "recentred" in text(report)

@@ -12,6 +12,8 @@ from jax.experimental.ode import odeint
 from numpyro import sample
 from numpyro.contrib.control_flow import scan
 
+from tests.models import noise
+
 X = np.linspace(-1.5, 1.5, 12)
 NOISE = np.random.default_rng(0).normal(size=12)
 Y = 1 + 2 * X + 0.5 * NOISE
@@ -79,6 +81,24 @@ def centred_schools(sigma, y):
     tau = sample("tau", dist.HalfCauchy(5))
     with numpyro.plate("schools", len(y)):
         sample("y", dist.Normal(sample("theta", dist.Normal(mu, tau)), sigma), obs=y)
+
+
+@sound(noise(1, 80, 30))
+def centred_horseshoe(x):
+    spread = sample("global", dist.HalfCauchy()) * sample("local", dist.HalfCauchy().expand([30]))
+    mean = jnp.dot(x, sample("beta", dist.Normal(0, spread)))
+    y = 2 * x[:, 0] - x[:, 3] + noise(3, 80)
+    sample("y", dist.Normal(mean, sample("sigma", dist.HalfNormal())), obs=y)
+
+
+@sound(np.arange(200) % 20, np.c_[np.ones(200), noise(2, 200)])
+def centred_slopes(group, x):
+    mu = sample("mu", dist.Normal(0, 5).expand([2]))
+    sd = sample("sd", dist.Exponential(1).expand([2]))
+    factor = sd[:, None] * sample("L", dist.LKJCholesky(2, 2.0))
+    b = sample("b", dist.MultivariateNormal(mu, scale_tril=factor).expand([20]))
+    y = ((1 + [1, 0.5] * noise(9, 20, 2))[group] * x).sum(1) + 0.5 * noise(6, 200)
+    sample("y", dist.Normal((b[group] * x).sum(1), sample("sigma", dist.Exponential())), obs=y)
 
 
 @sound(X, changed(Y, [2, 7], np.nan))

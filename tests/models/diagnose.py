@@ -16,7 +16,7 @@ from numpyro.infer.reparam import LocScaleReparam
 
 import leapwatch as lw
 from leapwatch._compat.jax import enable_x64
-from tests.models import check
+from tests.models import check, noise
 
 
 @dataclass(frozen=True)
@@ -89,10 +89,6 @@ def run_longer(case, finding):
 
 def rewritten(**change):
     return lambda case, finding: replace(case, model=partial(case.model, **change))
-
-
-def noise(seed, *shape):
-    return np.random.default_rng(seed).normal(size=shape)
 
 
 def spike():

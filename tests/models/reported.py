@@ -15,7 +15,8 @@ import numpyro.distributions as dist
 from numpyro import sample
 from numpyro.contrib.control_flow import scan
 
-from tests.models.diagnose import Case, noise
+from tests.models import noise
+from tests.models.diagnose import Case
 
 FAULTY, SOUND = {}, {}
 FLAT = dist.ImproperUniform(dist.constraints.real, (), ())

@@ -8,7 +8,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro import sample
 
-from tests.models.diagnose import noise
+from tests.models import noise
 
 
 class Slow(NamedTuple):

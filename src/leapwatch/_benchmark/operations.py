@@ -16,6 +16,7 @@ from leapwatch._compat.jax import evaluate
 from leapwatch._model.model import Model
 from leapwatch._model.program import compile_quickly, feeding
 from leapwatch._model.source import Place, place_of
+from leapwatch._model.wording import Wording
 from leapwatch._pickles import stored
 from leapwatch._report.phrases import listed, percent
 from leapwatch._report.report import Finding, Kind
@@ -83,7 +84,8 @@ def time_operations(
         seconds = _time_alone(call.equation, values)
         # The compiler may have moved work on constants out of the loop.
         if call.place and not (call.is_constant and seconds > 1.5 * whole.seconds):
-            lines.setdefault(call.place.location, []).append((seconds, call, _cure(call, values)))
+            cure = _cure(call, values, model.wording)
+            lines.setdefault(call.place.location, []).append((seconds, call, cure))
     total = max(whole.seconds, sum(seconds for timed in lines.values() for seconds, _, _ in timed))
     rows = []
     for line, timed in lines.items():
@@ -200,19 +202,20 @@ def _time_alone(equation: JaxprEqn, inputs: list[np.ndarray]) -> float:
     return time_in_turns([work], Budget(seconds=0.1, least_rounds=3))[0].estimate.seconds
 
 
-def _cure(call: _Call, inputs: list[np.ndarray]) -> str:
+def _cure(call: _Call, inputs: list[np.ndarray], wording: Wording) -> str:
     name = call.equation.primitive.name
     matrices = [np.asarray(x) for x in inputs if np.ndim(x) >= 2 and min(x.shape[-2:]) > 1]
     if name in _FACTORISATIONS and matrices and matrices[0].shape[-1] >= _LARGE:
         if not np.any(np.triu(matrices[0], 1)) and not np.any(np.tril(matrices[0], -1)):
             return (
-                "The matrix is diagonal, yet it is factorised at every gradient: use dist.Normal "
-                "with the square root of its diagonal as the scale."
+                "The matrix is diagonal, yet it is factorised at every gradient: use "
+                f"{wording.normal} with the square root of its diagonal as the scale."
             )
         if call.is_constant and name != "triangular_solve":
             return (
                 "The matrix is constant, yet it is factorised at every gradient: factorise it "
-                "once outside the model, and pass the factor, as scale_tril= takes it."
+                f"once outside the model, and pass the factor, as {wording.factor_argument} "
+                "takes it."
             )
     if name == "dot_general" and any(map(_is_one_hot, matrices)):
         return "One factor is a one-hot matrix: index with its groups, as in effect[group]."

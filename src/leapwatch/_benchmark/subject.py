@@ -55,9 +55,9 @@ def from_model(
     forward: bool,
 ) -> Subject:
     """The density that NUTS would differentiate, at a point where NUTS would start."""
-    options = {"init_strategy": init_strategy, "forward_mode_differentiation": forward}
+    options = {"forward_mode_differentiation": forward}
     with _hints(model, args, kwargs):
-        start = Model(model, args, kwargs).start(jax.random.key(0), **options)
+        start = Model(model, args, kwargs).start(jax.random.key(0), init_strategy, **options)
     if not start:
         raise ValueError(f"The model has no continuous latent site to differentiate. {_TWO_FORMS}")
     return Subject(lambda *a, **k: Model(model, a, k).density, args, kwargs, _as_floats(start))

@@ -26,6 +26,7 @@ from leapwatch._check.values import undefined_at
 from leapwatch._check.wiring import broadcast, no_gradient
 from leapwatch._model.arguments import non_array_advice
 from leapwatch._model.model import is_rejection
+from leapwatch._model.translated import own_start, translation_of
 from leapwatch._report.report import Bottleneck, Finding, Kind, Report
 from leapwatch._types import InitStrategy, Kwargs, ModelFn
 from leapwatch._wrapper.wrapper import tracing, unwrap
@@ -119,7 +120,7 @@ def check_start(target: Target, init_strategy: InitStrategy) -> Finding | None:
     """Whether this strategy starts absurdly far out, or where a clamp hides the way back."""
     rng = np.random.default_rng(0)
     with tracing(), expecting_bad_numbers():
-        starts = draw_points(target, init_strategy, rng)
+        starts = draw_points(target, own_start(target.fn, init_strategy), rng)
         return far_start(target, starts, rng) or saturated(target, starts, "starts", often=0.5)
 
 
@@ -136,8 +137,10 @@ def _validate(init_strategy: object, rng_key: object) -> None:
 def _examine(
     target: Target, init_strategy: InitStrategy, given: list[Point], rng: np.random.Generator
 ) -> list[Finding | None]:
-    starts = draw_points(target, init_strategy, rng)
-    prior = [p for p in draw_points(target, init_to_sample, rng) if np.isfinite(p.position).all()]
+    starts = draw_points(target, own_start(target.fn, init_strategy), rng)
+    # A translated model has a density alone.
+    drawn = [] if translation_of(target.fn) else draw_points(target, init_to_sample, rng)
+    prior = [point for point in drawn if np.isfinite(point.position).all()]
     early, better_starts = examine_values(target, starts, prior, rng)
     findings: list[Finding | None] = [*early]
     if any(finding.kind == Kind.BAD_DATA for finding in early):

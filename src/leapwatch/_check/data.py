@@ -169,7 +169,7 @@ def _impossible(target: Target, name: str, state: SiteState, flags: np.ndarray) 
     advice = (
         "Correct the data, or choose a distribution that allows it."
         if np.isfinite(observed).all()
-        else "Drop it, or mask it with numpyro.handlers.mask."
+        else target.wording.leave_out
     )
     message = (
         f"The observation at {element(name, faulty_index(flags))}{others(flags)} is "

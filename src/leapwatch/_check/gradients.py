@@ -49,7 +49,8 @@ def nonfinite_gradient(
         fact += f' It comes through the term of "{term}", {target.location(term)}.'
     spread = [name for name, part in target.layout.split(bad).items() if part.any()]
     sites = tuple(dict.fromkeys([site, *([term] if term else []), *spread]))
-    finding = Finding(Kind.NONFINITE_GRADIENT, f"The {fact} {_cause(origin)}", sites, index)
+    cause = _cause(origin, target.wording.where)
+    finding = Finding(Kind.NONFINITE_GRADIENT, f"The {fact} {cause}", sites, index)
     if leak := leaking_argument(target, point, origin):
         message = (
             f"{leak}. It is kept out of the density, but the {fact} A masked value is still "
@@ -63,18 +64,18 @@ def _is_rounding(origin: Origin) -> bool:
     return origin.is_overflow or origin.operation == "while" or origin.place is None
 
 
-def _cause(origin: Origin | None) -> str:
+def _cause(origin: Origin | None, where: str) -> str:
     if origin is None:
         return "No single operation could be blamed."
     if origin.is_domain_error or origin.is_overflow or origin.constant:
         advice = (
-            "A branch of jnp.where that is not taken, like a masked element, still has its "
+            f"A branch of {where} that is not taken, like a masked element, still has its "
             "gradient computed: guard its input too."
         )
     else:
         advice = (
-            "The derivative does not exist there, and a later jnp.where or mask does not hide "
-            "that: keep the input away from that value, with jnp.where on the input."
+            f"The derivative does not exist there, and a later {where} or mask does not hide "
+            f"that: keep the input away from that value, with {where} on the input."
         )
     return f"It starts in {origin}. {advice}"
 

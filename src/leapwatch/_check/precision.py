@@ -101,7 +101,7 @@ def _coarse_observations(target: Target, point: Point) -> Finding | None:
     """The density can be smooth while rounding has already erased the data's detail."""
     for name, state in target.states(point.position).items():
         family = target.sites[name].family if name in target.sites else None
-        if name in target.layout.shapes or family not in _LOCATION_SCALE:
+        if name in target.layout.shapes or family not in _LOCATION_SCALE or not state.parameters:
             continue
         unmasked = state.log_prob != 0
         spacings = np.spacing(np.abs(np.asarray(state.value, target.dtype)))

@@ -51,7 +51,7 @@ def _clamp(target: Target, name: str) -> str | None:
     if site := min(clamps, default=None):
         return (
             f"The likely cause is the clamp at {target.structure.clamps[site]}. Use a smooth link, "
-            "such as jax.nn.softplus, or start inside its range."
+            f"such as {target.wording.softplus}, or start inside its range."
         )
     return None
 

@@ -36,7 +36,7 @@ def large_program(target: Target, size: int) -> Finding | None:
         site = next(site for site in sampled if target.location(site) == line)
         message = (
             f'{opening}, and {line} declares {count} sites, starting with "{site}". {unrolled} '
-            "Use one site in a numpyro.plate, or numpyro.contrib.control_flow.scan."
+            f"Use {target.wording.vector_site}, or {target.wording.scan_of_sites}."
         )
         return Finding(Kind.COMPILE, message, (site,))
 
@@ -52,11 +52,11 @@ def large_program(target: Target, size: int) -> Finding | None:
             looped[place.location] += 1 + sum(1 for _ in inside)
     if looped.total() >= _LARGE_LOOP:
         line, count = looped.most_common(1)[0]
-        advice = f"{unrolled} Use jax.lax.scan, or whole-array operations."
+        advice = f"{unrolled} Use {target.wording.scan}, or whole-array operations."
         return Finding(Kind.COMPILE, f"{opening}, and {line} makes {count:,} of them. {advice}")
     in_libraries = sum(map(_is_in_library, equations))
     if size - in_libraries > HUGE:
-        advice = "Merge sites of one family into one site in a numpyro.plate."
+        advice = f"Merge sites of one family into {target.wording.vector_site}."
         return Finding(Kind.COMPILE, f"{opening}, with no loop to blame. {advice}")
     return None
 

@@ -55,12 +55,14 @@ def examine_values(
 
     extent = f"at {len(bad_starts)} of {len(starts)} starts"
     # A vague prior's draws overflow in a sound model too.
-    prior_is_fine = prior_share <= 1 - _RELIABLE or not (fault.is_mistake or fault.is_wall)
+    seldom_fails = bool(prior) and prior_share <= 1 - _RELIABLE
+    prior_is_fine = seldom_fails or not (fault.is_mistake or fault.is_wall)
     start_is_to_blame = bad_starts and fault.kind != Kind.BAD_DATA and (share == 1 or prior_is_fine)
     if start_is_to_blame and (working := working_strategy(target, fails, rng)):
         strategy, good = working
         return [_bad_start(target, fault, extent, point, good[0], strategy, fails)], good
-    return [fault.finding(f"{extent} and {len(bad_prior)} of {len(prior)} prior draws")], []
+    extent += f" and {len(bad_prior)} of {len(prior)} prior draws" * bool(prior)
+    return [fault.finding(extent)], []
 
 
 def start_test(target: Target, starts: Sequence[Point]) -> Fails:
@@ -145,8 +147,8 @@ def far_start(target: Target, starts: list[Point], rng: np.random.Generator) -> 
         )
         message = (
             f"The start of {element(site, index)}, {target.location(site)}, is near {start}, "
-            f"and its prior's median is near {median}. The default start ignores the prior, and "
-            "lies midway between any bounds. A chain may never find its way back: drop a bound "
+            f"and its prior's median is near {median}. {target.wording.default_start} "
+            "A chain may never find its way back: drop a bound "
             "that is there for safety alone, or use init_strategy=numpyro.infer.init_to_median."
         )
         fix = {"init_strategy": init_to_median}

@@ -99,7 +99,7 @@ class Target(Model):
 
     def location(self, site: str) -> str:
         place = self.sites[site].place if site in self.sites else None
-        return place.location if place else "an unknown line"
+        return place.location if place else self.wording.unknown_line
 
     def compile(self, function: Program) -> Program:
         # Fusion shortens compilation, except of an unrolled loop, where its cost is quadratic.

@@ -1,6 +1,6 @@
 """How far each coordinate can move from a point, found from the gradient alone."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -63,12 +63,16 @@ def width_of(target: Target, point: Point, coordinate: int) -> Width | None:
 
 def log_mass(target: Target, point: Point) -> float:
     """Laplace's estimate of the mass round a point, from each site's mean log scale."""
-    widths = [(target.layout.locate(w.coordinate)[0], w.scale) for w in widths_at(target, point)]
-    counts = Counter(site for site, _ in widths)
-    volume = sum(
-        np.log(scale) * len(target.layout.ranges[site]) / counts[site] for site, scale in widths
-    )
-    return point.value + float(volume)
+    logs = defaultdict(list)
+    for width in widths_at(target, point):
+        logs[target.layout.locate(width.coordinate)[0]].append(np.log(width.scale))
+    volumes = {site: np.mean(logs[site]) * len(target.layout.ranges[site]) for site in logs}
+    for site, state in target.states(point.position).items():
+        if site in target.layout.ranges and target.structure.scales[site]:
+            # The few elements measured can be a horseshoe's widest. None is wider than its prior.
+            prior = -np.sum(state.log_prob)
+            volumes[site] = min(volumes.get(site, prior), prior)
+    return point.value + float(sum(volumes.values()))
 
 
 def typical_point(target: Target, path: Sequence[Point]) -> Point:

@@ -53,7 +53,8 @@ def no_gradient(target: Target) -> Finding | None:
                 f'Site "{site}" reaches {quoted(reached)} only through a comparison, rounding or '
                 f"an index{f', at {place}' if place else ''}. The data then give it no gradient, "
                 "and each step in the density throws NUTS off. Smooth the step, as with "
-                "jax.nn.sigmoid or interpolation, or make the site discrete and sum it out."
+                f"{target.wording.sigmoid} or interpolation, or make the site discrete and sum "
+                "it out."
             )
             return Finding(Kind.NO_GRADIENT, message, (site, *reached))
     return None

@@ -12,10 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 from numpyro.distributions import biject_to
+from numpyro.infer import HMC, NUTS
 from numpyro.infer.mcmc import MCMCKernel
 
 from leapwatch._backends.numpyro.kernels import Arguments
 from leapwatch._backends.numpyro.start import Request
+from leapwatch._backends.numpyro.tuned import TunedHMC
 from leapwatch._checkpoint.program import DIGEST_FORMAT, digest
 from leapwatch._compat import numpyro as private
 from leapwatch._model.model import Model, unconstrain
@@ -36,9 +38,15 @@ def environment() -> dict[str, str]:
 
 def kernel_identity(kernel: MCMCKernel) -> dict[str, Any]:
     """The kernel's class and arguments. Call it early: some kernels change them in ``init``."""
-    names = set(inspect.signature(type(kernel)).parameters) - {"model", "potential_fn"}
+    is_tuned = isinstance(kernel, TunedHMC)
+    declared = (NUTS if isinstance(kernel, NUTS) else HMC) if is_tuned else type(kernel)
+    names = set(inspect.signature(declared).parameters) - {"model", "potential_fn"}
     settings = private.kernel_settings(kernel)
     given = {name: _plain(settings.get(name, getattr(kernel, name, None))) for name in names}
+    if is_tuned:
+        wiring = repr([centring.wiring for centring in settings["centrings"]])
+        given["centrings"] = _digest((list(wiring.encode()), settings["centrings"]))
+        given["starts"] = _digest(settings["starts"])
     return {"kernel": type(kernel).__name__, **given}
 
 
@@ -116,9 +124,8 @@ def _probe(request: Request) -> tuple[dict[str, Any], dict[str, list[Any]]]:
     if model is None:
         kernel = request.kernel
         potential = private.potential_fn(kernel) or getattr(kernel, "potential_fn", None)
-        if potential is None or request.init_params is None:
+        if potential is None or (first := _first_start(request)) is None:
             return {}, {}
-        first = _first_start(request)
         moved = jax.tree.map(lambda x: x + _pattern(np.shape(x)) / 10, first)
         return {}, {"potential_fn": [potential(first), potential(moved)]}
 
@@ -173,6 +180,8 @@ def _programs(request: Request, sites: dict[str, Message]) -> dict[str, str | No
 
 def _first_start(request: Request) -> PyTree:
     first = request.init_params
+    if first is None and isinstance(request.kernel, TunedHMC) and request.kernel.starts:
+        return jax.tree.map(lambda x: x[0], request.kernel.starts[0])
     return jax.tree.map(lambda x: x[0], first) if request.chains > 1 else first
 
 

@@ -101,13 +101,19 @@ class StoredRun:
         return {str(key[1]): x for key, x in self.header.arrays.items() if key[0] == "observed"}
 
     @property
+    def schedule(self) -> Schedule:
+        return Schedule(**self.header.note["schedule"])
+
+    @property
     def finished(self) -> bool:
-        last = max(numbered(self.folder, "rows"), default=0)
-        entry, total = (
-            read_entry(self._path("rows", last)),
-            Schedule(**self.header.note["schedule"]).total,
-        )
-        return bool(entry and all(tally["iteration"] == total for tally in entry.note["tallies"]))
+        return set(self.last_save()[0]) == {self.schedule.total}
+
+    def last_save(self) -> tuple[list[int], float]:
+        """Each chain's iteration at the last whole save, and the Unix time of that save."""
+        for number in reversed(numbered(self.folder, "rows")):
+            if entry := read_entry(path := self._path("rows", number)):
+                return [tally["iteration"] for tally in entry.note["tallies"]], path.stat().st_mtime
+        return [0] * self.schedule.chains, (self.folder / "header").stat().st_mtime
 
     def save(self, recording: Recording) -> None:
         """Append what is new. If this fails, the store is as it was and the next save covers it."""
@@ -139,8 +145,7 @@ class StoredRun:
 
     def read(self) -> tuple[Recording, int]:
         """All that is whole, with the number of saves that had to be left out as damaged."""
-        note = self.header.note
-        recording = Recording(Schedule(**note["schedule"]), note["sampler"])
+        recording = Recording(self.schedule, self.header.note["sampler"])
         for phase, table in recording.tables.items():
             table.append(0, _nest(("layout", phase), self.header.arrays))
         listed = max(numbered(self.folder, "rows"), default=0)

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,13 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.infer
 from numpyro.infer import HMC, NUTS, SA, HMCGibbs
-from numpyro.infer.hmc import momentum_generator
+from numpyro.infer.hmc import hmc, momentum_generator
 from numpyro.infer.hmc_util import euclidean_kinetic_energy
 from numpyro.infer.mcmc import MCMCKernel
-from numpyro.infer.util import _unconstrain_reparam
+from numpyro.infer.util import ParamInfo, _unconstrain_reparam
 from numpyro.primitives import _PYRO_STACK
 
-from leapwatch._types import Args, ChainState, Density, Kwargs, ModelFn, Program
+from leapwatch._types import (
+    Args,
+    ChainState,
+    Density,
+    InitStrategy,
+    Kwargs,
+    ModelFn,
+    Program,
+    PyTree,
+)
 
 # What a kernel works out in `init`, as opposed to what the user set.
 _DERIVED = {
@@ -24,6 +35,36 @@ _DERIVED = {
     "_dynamic_support", "_wa_update", "_batch_log_density", "batch_log_density", "_gibbs_update",
     "_model", "_potential_fn",
 }  # fmt: skip
+
+
+class WrappedHMC(HMC):
+    """A base for kernels that keep NumPyro's step, but change its potential and its start."""
+
+    _init_fn: Program | None
+    _potential_fn_gen: Callable[..., Density] | None
+
+    def wrap_potential(self, potential: Density) -> Density:
+        raise NotImplementedError
+
+    def first_position(self, key: jax.Array, given: PyTree, found: PyTree) -> PyTree:
+        """``given`` are the user's ``init_params``, and ``found`` where NumPyro would start."""
+        raise NotImplementedError
+
+    def _init_state(self, key: jax.Array, args: Args, kwargs: Kwargs, given: PyTree) -> PyTree:
+        is_fresh = self._init_fn is None
+        found = super()._init_state(key, args, kwargs, given)
+        make = self._potential_fn_gen if self._model else None
+
+        def make_wrapped(*args: object, **kwargs: object) -> Density:
+            return self.wrap_potential(make(*args, **kwargs) if make else self._potential_fn)
+
+        self._potential_fn_gen = make_wrapped
+        if is_fresh:
+            self._init_fn, self._sample_fn = hmc(None, make_wrapped, self._kinetic_fn, self._algo)
+        return self.first_position(key, given, found.z if isinstance(found, ParamInfo) else found)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_potential_fn_gen": None}
 
 
 def computing_potential() -> bool:
@@ -61,24 +102,40 @@ def uninitialised_copy(kernel: MCMCKernel) -> Any:
     return fresh
 
 
-@contextlib.contextmanager
-def mass_matrix_protected(kernel: MCMCKernel) -> Iterator[None]:
+def mass_matrix_protected(kernel: MCMCKernel) -> AbstractContextManager[None]:
     """Keep ``init`` from writing into the user's dict, where it could leave a tracer."""
     inner = getattr(kernel, "inner_kernel", kernel)
-    given = getattr(inner, "_inverse_mass_matrix", None)
-    if not isinstance(given, dict):
+    return _replaced(
+        inner, "_inverse_mass_matrix", lambda m: copy.copy(m) if isinstance(m, dict) else m
+    )
+
+
+def starting_by(
+    kernel: MCMCKernel, choose: Callable[..., InitStrategy]
+) -> AbstractContextManager[None]:
+    """Have ``init`` use the strategy that ``choose`` gives for the kernel's model and its own."""
+    inner = getattr(kernel, "inner_kernel", kernel)
+    return _replaced(inner, "_init_strategy", partial(choose, getattr(inner, "_model", None)))
+
+
+@contextlib.contextmanager
+def _replaced(kernel: MCMCKernel, name: str, change: Callable[..., object]) -> Iterator[None]:
+    """Change a setting for a while, if the kernel has it."""
+    given = getattr(kernel, name, None)
+    if given is None or (changed := change(given)) is given:
         yield
         return
-    inner._inverse_mass_matrix = copy.copy(given)
+    setattr(kernel, name, changed)
     try:
         yield
     finally:
-        inner._inverse_mass_matrix = given
+        setattr(kernel, name, given)
 
 
 def is_plain_hmc(kernel: MCMCKernel) -> bool:
     """Whether the kernel's step follows from its settings and its potential alone."""
-    return type(kernel) in (HMC, NUTS) and kernel._kinetic_fn is euclidean_kinetic_energy
+    is_known = type(kernel) in (HMC, NUTS) or isinstance(kernel, WrappedHMC)
+    return is_known and kernel._kinetic_fn is euclidean_kinetic_energy
 
 
 def potential_fn(kernel: MCMCKernel) -> Any:

@@ -1,5 +1,6 @@
 """Advice from the model: the draws say where the trouble is, and this what can be done there."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 
 from leapwatch._check.api import check_start
 from leapwatch._check.target import Target
+from leapwatch._diagnose.pymc_advice import non_centring
 from leapwatch._diagnose.reparam import NonCentring, Standardise, as_code, wave_precisions
 from leapwatch._diagnose.symmetry import Likelihood
 from leapwatch._geometry.condition import inflation
@@ -20,6 +22,7 @@ from leapwatch._model.layout import spaced
 from leapwatch._model.program import compile_quickly
 from leapwatch._model.sites import unwrapped
 from leapwatch._model.structure import Product
+from leapwatch._model.translated import translation_of
 from leapwatch._report.phrases import quoted
 from leapwatch._report.report import Finding, Kind
 from leapwatch._types import InitStrategy, Position
@@ -51,6 +54,7 @@ class ModelAdviser:
         self._target, self._init_strategy = target, init_strategy
         self._rows = [divmod(i, run.length) for i in spaced(range(run.total), _DRAWS)]
         self._run = run
+        self._library = getattr(translation_of(target.fn), "library", None)
 
     def bad_start(self) -> Finding | None:
         return self._init_strategy and check_start(self._target, self._init_strategy)
@@ -64,7 +68,7 @@ class ModelAdviser:
         )
         if found := self._too_centred(funnel, slow):
             return Shape(found, is_biased=True)
-        if found := self._not_centred_enough() or self._unidentified():
+        if found := self._not_centred_enough() or self.unidentified():
             return Shape(found)
         involved = {run.layout.owners[funnel.driver], *funnel.affected} if funnel else set()
         # A site that is non-centred already, and rightly so, leaves only the tails of its scale.
@@ -73,13 +77,19 @@ class ModelAdviser:
         return Shape(self._without_a_cure(funnel), is_biased=True)
 
     def about_ridge(self, run: Run, ridge: Finding) -> Finding:
-        if not (sites := self._likelihood.sees_only_sum(ridge.sites)):
-            return ridge
+        found = self.only_a_sum(ridge.sites)
+        return replace(ridge, message=f"{ridge.message} {found.message}") if found else ridge
+
+    def only_a_sum(self, sites: Sequence[str]) -> Finding | None:
+        """Those of these sites that can shift against each other, unseen by the data."""
+        if not (sites := self._likelihood.sees_only_sum(sites)):
+            return None
         note = (
             f"The likelihood sees only the sum of {quoted(sites)}, so their priors alone tell "
-            "them apart: make effects sum to zero, as with dist.ZeroSumNormal, or drop a term."
+            f"them apart: make effects sum to zero, as with {self._target.wording.zero_sum}, or "
+            "drop a term."
         )
-        return replace(ridge, message=f"{ridge.message} {note}")
+        return Finding(Kind.UNIDENTIFIED, note, tuple(sites))
 
     @cached_property
     def _draws(self) -> list[Position]:
@@ -112,12 +122,15 @@ class ModelAdviser:
             return None
         site = next(iter(cures))
         scale = driver if driver in scales[site] else min(scales[site] & troubled)
-        sources = [cure.change.source(cure.centred) for cure in cures.values()]
+        how = as_code([cure.change.source(cure.centred) for cure in cures.values()])
+        if self._library:
+            degrees = {name: cure.centred for name, cure in cures.items()}
+            how = non_centring(self._library, self._target.sites, degrees, how)
         fact = "The data say little about it, so it narrows with that scale into a funnel."
         message = (
             f'"{site}", {self._target.location(site)}, takes its scale from "{scale}". '
             f"{evidence(run, funnel) if funnel and scale == driver else fact} Non-centre "
-            f"{quoted(list(cures))}: {as_code(sources)}"
+            f"{quoted(list(cures))}: {how}"
         )
         config = {
             k: v for cure in cures.values() for k, v in cure.change.config(cure.centred).items()
@@ -193,7 +206,7 @@ class ModelAdviser:
         return [product for product in products if standard[product.site]]
 
     def _not_centred_enough(self) -> Finding | None:
-        run = self._run
+        run, wording = self._run, self._target.wording
         for site, scale, _, place in self._scaled:
             span = run.layout.spans[site]
             strength = np.quantile(run.of_g.variance[span], 0.2)
@@ -203,10 +216,12 @@ class ModelAdviser:
             where = f" at {place}" if place else ""
             if site.endswith("_decentered"):
                 how = f'take "{site.removesuffix("_decentered")}" out of its reparam'
+            elif self._library == "bambi":
+                how = "build the model with bmb.Model(..., noncentered=False)"
             elif site in self._target.structure.summed:
-                how = f"sample the path itself, as with dist.GaussianRandomWalk({scale}, ...)"
+                how = f"sample the path itself, as with {wording.walk.format(scale=scale)}"
             else:
-                how = f"sample the product itself, as with dist.Normal(mean, {scale})"
+                how = f"sample the product itself, as with {wording.centred.format(scale=scale)}"
             message = (
                 f'"{site}" is non-centred: "{scale}" multiplies it{where}. '
                 f"But the data pin that product down, so whenever the scale moves, all of "
@@ -215,7 +230,7 @@ class ModelAdviser:
             return Finding(Kind.FUNNEL, message, (site, scale))
         return None
 
-    def _unidentified(self) -> Finding | None:
+    def unidentified(self) -> Finding | None:
         target = self._target
         has_matrix = any(len(shape) > 1 for shape in target.layout.shapes.values())
         if not (target.structure.products or has_matrix):

@@ -9,12 +9,13 @@ import numpy as np
 
 from leapwatch._compat.jax import enable_x64
 from leapwatch._display.task_bar import TaskBar
-from leapwatch._driver.recording import FEWEST_FOR_GEOMETRY
 from leapwatch._report.report import Report
 from leapwatch._wrapper.wrapper import tracing
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from leapwatch._compat.arviz import Datasets
 
 _QUIET_SECONDS = 2.0
 
@@ -24,14 +25,20 @@ def diagnose(source: object, *, progress_bar: bool = True) -> Report:
 
     Args:
         source: A `MCMC` or a ``numpyro.infer.MCMC`` that has run, the result of `run_blackjax`,
-            an ArviZ trace, or the path of a checkpoint, a netCDF file or a zarr trace. Given an
-            ``MCMC``, its model is checked too, and a `MCMC` replays its divergences.
+            an ArviZ trace (nutpie's and PyMC's too), a CmdStanPy fit, or the path of a checkpoint,
+            a netCDF file or a zarr trace; or CmdStan's CSV files, as a path, a folder or a list.
+            Given an ``MCMC``, its model is checked too, and a `MCMC` replays its divergences.
         progress_bar: Whether to show progress on stderr, once two seconds have passed.
 
     Returns:
         A report whose findings put wrong answers before slow ones, and are empty for a healthy
         run. Its summary says what could not be looked at.
     """
+    return read_and_diagnose(source, progress_bar)[1]
+
+
+def read_and_diagnose(source: object, progress_bar: bool) -> tuple["Datasets", Report]:
+    """The report with the groups that it is about, since a checkpoint grows between readings."""
     from leapwatch._check.api import expecting_bad_numbers
     from leapwatch._diagnose.columns import read_recent, read_run
     from leapwatch._diagnose.evidence import SampledDensity
@@ -46,8 +53,7 @@ def diagnose(source: object, *, progress_bar: bool = True) -> Report:
         bar.stage("reading the run")
         groups, model = read_groups(source), SampledDensity.of(source)
         run = read_run(groups)
-        is_young = "stop_reason" in run.settings and run.length < FEWEST_FOR_GEOMETRY
-        recent = read_recent(groups) if is_young else None
+        recent = read_recent(groups) if run.is_young else None
         why = "it needs an MCMC with NUTS, HMC or BarkerMH"
         evidence = ModelEvidence(notes=(f"the model's code ({why})",))
         with contextlib.ExitStack() as stack:
@@ -64,7 +70,7 @@ def diagnose(source: object, *, progress_bar: bool = True) -> Report:
                 latest = dataclasses.replace(recent[0], flat_order=run.flat_order)
                 found = with_provisional(found, provisional(latest, recent[1], evidence.adviser))
             bar.stage("finding the bottleneck")
-            return write_report(run, found, evidence, model, Outlook.of(groups, run))
+            return groups, write_report(run, found, evidence, model, Outlook.of(groups, run))
 
 
 def gradient_summary(

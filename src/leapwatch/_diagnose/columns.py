@@ -12,9 +12,6 @@ from leapwatch._geometry.run import Run
 from leapwatch._trace.attributes import read_timing
 from leapwatch._trace.names import Names
 
-# What ArviZ's own converters call the statistics.
-_ALIASES = {"reached_max_tree_depth": "reached_max_treedepth", "num_steps": "n_steps"}
-
 
 def read_run(groups: Mapping[str, xr.Dataset]) -> Run:
     if "posterior" not in groups:
@@ -42,8 +39,7 @@ def read_run(groups: Mapping[str, xr.Dataset]) -> Run:
     masses = arrays("inverse_mass_matrix", "chain")
     lead = next((a.shape[:2] for a in (*draws.values(), *stats.values())), (1, 0))
     chains = posterior["chain"].values if "chain" in posterior.dims else np.arange(lead[0])
-    rows = {"draws": draws, "positions": positions, "gradients": gradients}
-    rows["stats"] = {_ALIASES.get(name, name): a for name, a in stats.items()}
+    rows = {"draws": draws, "positions": positions, "gradients": gradients, "stats": stats}
     dense = _dense_blocks(groups.get("dense_inverse_mass_matrix"), posterior, attrs)
     numbers = chains.tolist() if chains.dtype.kind in "iu" else range(lead[0])
     return build_run(rows, masses, dense, attrs, numbers, read_timing(attrs)[0])

@@ -8,6 +8,7 @@ import numpy as np
 import numpyro.infer
 from numpyro.infer import HMC, BarkerMH
 
+from leapwatch._backends.numpyro.tuned import centrings_of, in_model_space
 from leapwatch._benchmark.operations import OperationCost, time_operations
 from leapwatch._benchmark.passes import gradient_cost
 from leapwatch._check.api import check_at
@@ -44,7 +45,7 @@ class SampledDensity:
         batched = np.ndim(state.potential_energy) > 0
         ends = {site: np.asarray(z) for site, z in named_leaves(state.z).items()}
         self._ends = ends if batched else {site: z[None] for site, z in ends.items()}
-        self._position = {site: z[0] for site, z in self._ends.items()}
+        self._position = in_model_space(self._kernel, {s: z[0] for s, z in self._ends.items()})
         settings = private.kernel_settings(self._kernel)
         self._forward = settings.get("forward_mode_differentiation", False)
         self._structure: Any = jax.tree.structure(state.z)
@@ -64,10 +65,12 @@ class SampledDensity:
             notes.append("whether the gradient is right (a potential_fn has no model to check)")
             return ModelEvidence(False, (), tuple(failures), tuple(notes))
         points = [*self._draws(run), *(f.position for f in failures if f.nonfinite)]
+        points = [in_model_space(self._kernel, {s: p[s] for s in self._ends}) for p in points]
         stacked = {site: np.stack([point[site] for point in points]) for site in self._ends}
         faults = check_at(self._target, stacked)
         strategy = private.kernel_settings(self._kernel).get("init_strategy")
-        adviser = ModelAdviser(self._target, strategy, run)
+        # What the model says of its sites does not hold once they have been recentred.
+        adviser = None if centrings_of(self._kernel) else ModelAdviser(self._target, strategy, run)
         return ModelEvidence(True, faults, tuple(failures), tuple(notes), adviser)
 
     def unrolled_loop(self) -> Finding | None:

@@ -5,6 +5,7 @@ import pandas as pd
 
 from leapwatch._compat.arviz import Datasets
 from leapwatch._diagnose.columns import read_run
+from leapwatch._diagnose.gaps import how_to_store_gradients
 from leapwatch._geometry.bias import identities
 from leapwatch._geometry.condition import best_diagonal, inflation
 from leapwatch._geometry.findings import FEWEST_DRAWS
@@ -14,10 +15,7 @@ from leapwatch._trace.selection import VarNames, elements, select_variables
 
 def gradient_table(groups: Datasets, var_names: VarNames) -> pd.DataFrame:
     if not {"gradients", "unconstrained_posterior"} <= groups.keys():
-        raise ValueError(
-            "This run has no gradients. Sample with leapwatch.MCMC(..., gradients=True) and a "
-            "kernel that uses them, such as NUTS."
-        )
+        raise ValueError(f"This run has no gradients. {how_to_store_gradients(groups)}")
     gradients = select_variables(groups["gradients"], var_names)
     run = read_run({**groups, "gradients": gradients})
     if run.length < FEWEST_DRAWS:

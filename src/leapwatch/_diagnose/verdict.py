@@ -6,12 +6,14 @@ import numpy as np
 
 from leapwatch._benchmark.operations import slow_operation
 from leapwatch._diagnose.evidence import SampledDensity
+from leapwatch._diagnose.gaps import is_partial, lacks_gradients, not_looked_at
 from leapwatch._diagnose.outlook import Outlook
 from leapwatch._driver.recording import FEWEST_FOR_GEOMETRY
-from leapwatch._geometry import mass_matrix
-from leapwatch._geometry.findings import FEWEST_DRAWS, Diagnosis, ModelEvidence
+from leapwatch._geometry.divergences import hits_a_wall
+from leapwatch._geometry.findings import Diagnosis, ModelEvidence
+from leapwatch._geometry.frozen import is_rounded
 from leapwatch._geometry.run import Run
-from leapwatch._report.phrases import code, counted, percent, quoted, rhat_text, rounded
+from leapwatch._report.phrases import code, counted, percent, rhat_text, rounded
 from leapwatch._report.report import Bottleneck, Finding, Kind, Report
 from leapwatch._report.text import duration
 from leapwatch._timing.timing import drift_sentence, time_spent
@@ -39,9 +41,12 @@ _IN_THE_CODE = {
     Kind.NO_GRADIENT,
 }
 _ONLY_SLOW = {Kind.CORRELATION, Kind.SCALE, Kind.MAX_DEPTH}
+_TUNABLE = {*_ONLY_SLOW, Kind.FUNNEL, Kind.DIVERGENCES}
+_TUNE = "lw.tune(kernel, key, model_args=...) tries cures for this, and keeps the best."
 # In a short run a gradient this costly is still searched for an operation with a known cure.
 _WASTEFUL_GRADIENT = 100e-6
 _MOST_DOUBTS = 4
+_NOTHING_SEEN = "Nothing is wrong in the part that could be looked at."
 _TRUST = {
     True: "The draws can be trusted",
     False: "Do not trust these draws",
@@ -75,6 +80,7 @@ def write_report(
     trustworthy = False if found.doubts else True if judged else None
     lines = [
         _TRUST[trustworthy]
+        + ", as far as can be told without gradients" * bool(trustworthy and lacks_gradients(run))
         + f": {'; '.join(found.doubts[:_MOST_DOUBTS])}" * bool(found.doubts)
         + ".",
         _time_line(run),
@@ -82,11 +88,21 @@ def write_report(
         _draws_line(run, found),
         str(outlook) if outlook and run.length < FEWEST_FOR_GEOMETRY else None,
         f"Bottleneck: {bottleneck or 'none found'}. {reason}",
+        _TUNE if _can_tune(run, found, evidence) else None,
+        not_looked_at(run, evidence),
     ]
-    if gaps := [*_gaps(run), *evidence.notes]:
-        lines.append(f"Not looked at: {'; '.join(gaps)}.")
     findings = (*found.findings, *filter(None, [more]))
     return Report(findings, bottleneck, tuple(filter(None, lines)), trustworthy)
+
+
+def _can_tune(run: Run, found: Diagnosis, evidence: ModelEvidence) -> bool:
+    kinds, sampler = {finding.kind for finding in found.findings}, run.settings.get("sampler")
+    # ArviZ's converter does not name the kernel, but only these two tell it of divergences.
+    converted = run.settings.get("inference_library") == "numpyro" and "diverging" in run.stats
+    is_hamiltonian = sampler in ("NUTS", "HMC") if sampler else converted
+    incurable = kinds & {*_IN_THE_CODE, Kind.UNIDENTIFIED} or hits_a_wall(evidence.failures)
+    is_new = not run.settings.get("tuned")
+    return bool(is_hamiltonian and is_new and kinds & _TUNABLE and not incurable)
 
 
 def _bottleneck(
@@ -95,6 +111,8 @@ def _bottleneck(
     timing, kinds = run.timing, {finding.kind for finding in found.findings}
     setup = timing.init_seconds + timing.compile_seconds
     running = timing.warmup_seconds + timing.sampling_seconds
+    if Kind.PRECISION in kinds and is_rounded(run):
+        return Verdict(None, "The files keep too few figures to judge by.")
     if kinds & _IN_THE_CODE:
         return Verdict("code", "The model is at fault, and that can look like bad geometry.")
     is_young = run.length < FEWEST_FOR_GEOMETRY
@@ -115,25 +133,27 @@ def _bottleneck(
     if found.ess is None:
         return Verdict(None, "There is too little to judge by.")
     if found.doubts and running < _LONG_SECONDS:
-        return Verdict(None, "Nothing else is wrong: run longer.")
-    if not timing.iteration:
-        return Verdict(None, "The draws look healthy.")
+        return Verdict(None, "Nothing else was found: run longer.")
     count = run.gradient_count
     many = count and count / found.ess > _MANY_GRADIENTS * run.thinning * run.layout.size**0.25
-    if running >= _LONG_SECONDS and many:
-        return Verdict("geometry", "Each effective draw takes many gradients; cause unknown.")
+    is_long = running >= _LONG_SECONDS and timing.iteration is not None
+    if many and (is_long or not timing.iteration or lacks_gradients(run)):
+        bottleneck: Bottleneck = "geometry" if is_long else None
+        return Verdict(bottleneck, "Each effective draw takes many gradients; cause unknown.")
+    if not timing.iteration:
+        return Verdict(None, _NOTHING_SEEN if is_partial(run) else "The draws look healthy.")
     costly = timing.gradient and timing.gradient.seconds >= _WASTEFUL_GRADIENT
     if running >= _LONG_SECONDS or (model and costly and running >= 1):
         verdict = _code_or_sampler(run, model, only_with_cure=running < _LONG_SECONDS)
         if running >= _LONG_SECONDS or verdict.finding:
             return verdict
-    return Verdict(None, "The run is quick and healthy.")
+    return Verdict(None, _NOTHING_SEEN if is_partial(run) else "The run is quick and healthy.")
 
 
 def _code_or_sampler(run: Run, model: SampledDensity | None, only_with_cure: bool) -> Verdict:
     paid = run.timing.gradient or run.timing.value
     if paid is None or paid.is_upper_bound:
-        return Verdict(None, "The draws look healthy, and the cost of one evaluation is not known.")
+        return Verdict(None, "Nothing was found, and the cost of one evaluation is not known.")
     if model:
         alone = model.cost()
         # The two are timed apart, so noise can put the part above the whole.
@@ -148,7 +168,10 @@ def _code_or_sampler(run: Run, model: SampledDensity | None, only_with_cure: boo
         return Verdict(None, f"{fact}; {rest} the sampler's own work.")
     rows = model.operations(alone) if model else []
     finding = None if only_with_cure and not (rows and rows[0].advice) else slow_operation(rows)
-    reason = f"{fact}, and the geometry is good. lw.benchmark(model) shows where it goes."
+    geometry = "the geometry is good"
+    if lacks_gradients(run):
+        geometry = "an effective draw takes few of them"
+    reason = f"{fact}, and {geometry}. " + f"{run.language.profile} shows where it goes."
     return Verdict("code", reason, finding)
 
 
@@ -156,7 +179,7 @@ def _time_line(run: Run) -> str | None:
     timing = run.timing
     if not timing.iteration:
         return None
-    line = f"{time_spent(timing)}."
+    line = f"{time_spent(timing)}{', summed over chains' * run.dialect.is_foreign}."
     if (timing.lockstep_waste or 0) >= 0.1:
         line += f" Vectorized chains threw away {percent(timing.lockstep_waste or 0)} of gradients."
     return " ".join(filter(None, [line, drift_sentence(timing)]))
@@ -189,28 +212,5 @@ def _draws_line(run: Run, found: Diagnosis) -> str:
         facts.append(f"worst R-hat {rhat_text(found.mixing.rhat.max())}")
     if run.divergences is not None:
         facts.append(counted(int(run.divergences.sum()), "divergence"))
-    return ", ".join(facts) + "."
-
-
-def _gaps(run: Run) -> list[str]:
-    """What the trace does not hold, and so what was not examined."""
-    gaps = [] if run.timing.iteration else ["time (not recorded)"]
-    if run.length < FEWEST_DRAWS or not run.layout.size:
-        return [*gaps, f"the draws (a chain needs {FEWEST_DRAWS})"]
-    without = [site for site in run.layout.shapes if site not in run.gradient_sites]
-    if not run.gradient_sites:
-        gaps.append("geometry and bias (no gradients)")
-    elif run.length < FEWEST_FOR_GEOMETRY:
-        gaps.append(f"geometry and bias (a chain needs {FEWEST_FOR_GEOMETRY} draws)")
-    else:
-        if without:
-            gaps.append(f"the geometry of {quoted(without)} (no gradients)")
-        if not run.inverse_mass:
-            gaps.append("the mass matrix (not recorded)")
-        elif not all(mass_matrix.can_estimate(run, block) for block in run.dense):
-            gaps.append("a dense block of the mass matrix (too large, or no gradients)")
-    if run.gradient_sites and run.gradient_count is None:
-        gaps.append("gradient counts and tree depth (not recorded)")
-    if len(run.chains) == 1:
-        gaps.append("agreement between chains (there is one)")
-    return gaps
+    is_recentred = run.settings.get("gradient_space") == "tuned" and bool(run.gradient_sites)
+    return ", ".join(facts) + "." + " Gradients are in lw.tune's recentred space." * is_recentred

@@ -8,10 +8,19 @@ import numpy as np
 from leapwatch._backends.dialects import dialect_of
 from leapwatch._geometry.run import Run
 from leapwatch._model.layout import Layout
+from leapwatch._report.phrases import subscript
 from leapwatch._timing.timing import Timing
 from leapwatch._types import Groups, Options
 
 _ROUNDING = 1e-5
+
+
+class _FromOne(Layout):
+    """Elements as a Stan program counts them."""
+
+    def label(self, column: int) -> str:
+        site, index = self.locate(column)
+        return f'"{site}"{subscript(tuple(i + 1 for i in index or ()))}'
 
 
 def build_run(
@@ -32,15 +41,18 @@ def build_run(
         if s in positions and positions[s].shape == g.shape
     }
     # Where HMC moves every latent site, any other site is a deterministic one.
-    all_known = masses and attrs.get("sampler") in ("NUTS", "HMC", "BarkerMH")
-    if all_known and masses.keys() <= draws.keys() | paired.keys():
-        rest = {site: draws[site] for site in masses if site not in paired}
+    is_foreign = dialect_of(str(attrs.get("sampler", ""))).is_foreign
+    moves_all = is_foreign or attrs.get("sampler") in ("NUTS", "HMC", "BarkerMH")
+    latent = masses or (gradients if is_foreign else {})
+    if moves_all and latent and latent.keys() <= draws.keys() | paired.keys():
+        rest = {site: draws[site] for site in latent if site not in paired}
     else:
         rest = {site: array for site, array in draws.items() if site not in paired}
     sites = paired | rest
 
     lead = next((a.shape[:2] for a in (*sites.values(), *stats.values())), (1, 0))
-    layout = Layout({site: array.shape[2:] for site, array in sites.items()})
+    shapes = {site: array.shape[2:] for site, array in sites.items()}
+    layout = _FromOne(shapes) if attrs.get("index_origin") == 1 else Layout(shapes)
     x = _columns(list(sites.values()), lead)
     g = _columns([gradients[site] for site in paired], lead)
     watched, discrete = np.ones(layout.size, bool), np.zeros(layout.size, bool)
@@ -52,6 +64,10 @@ def build_run(
         if site in rest and lead[1]:
             discrete[span] = array.dtype.kind != "f" or _is_count(array)
             watched[span] = ~_is_fixed(x[..., span], discrete[span])
+    if is_foreign and not latent and lead[0] > 1 and lead[1]:
+        # These samplers start each chain elsewhere, so what all agree on exactly is no parameter.
+        varies = x.min((0, 1)) != x.max((0, 1))
+        watched &= varies | ~varies.any()
     return Run(
         layout,
         x,

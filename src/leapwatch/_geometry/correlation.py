@@ -93,6 +93,8 @@ def correlation(run: Run, cost_per_draw: float | None, promise: bool = True) -> 
     most = np.inf if cost_per_draw is None else cost_per_draw / BEST_COST
     if min(len(run.usable), most_columns(run)) < 2 or most < _LEAST_SAVING:
         return None
+    if mass_matrix.is_opaque(run):
+        return None
     ridge = _Ridge(run)
     now = ridge.cost([])
     if not now / ridge.cost(ridge.sites) >= _LEAST_SAVING:
@@ -123,11 +125,16 @@ def correlation(run: Run, cost_per_draw: float | None, promise: bool = True) -> 
 
 def _advice(ridge: _Ridge, sites: list[str], saving: str) -> tuple[str, Options]:
     run, blocks = ridge.run, ridge.blocks(sites)
+    if run.dialect.library == "nutpie":
+        # It keeps only the directions that stand out, so it has no limit of size.
+        return _foreign_advice(run, saving)
     if not mass_matrix.can_estimate(run, run.flat_order or blocks[0]):
         return (
             f"That is too many parameters for a dense mass matrix from these draws. For {saving}, "
             "remove the redundancy: centre or QR-decompose predictors, or make effects sum to zero."
         ), {}
+    if run.dialect.is_foreign:
+        return _foreign_advice(run, saving, _obstacle(ridge, sites))
     if not run.dialect.has_blocks:
         advice = f"Use the dense mass matrix in finding.fix, for {saving}: {run.dialect.call}."
         return advice, mass_matrix.ready_matrix(run, blocks)
@@ -135,14 +142,34 @@ def _advice(ridge: _Ridge, sites: list[str], saving: str) -> tuple[str, Options]
     setting = f"dense_mass={fix['dense_mass']}"
     if len(setting) > _LONGEST_SETTING:
         setting = "a dense mass matrix for them"
-    size = len(run.layout.columns(run.flat_order or blocks[0]))
-    if mass_matrix.last_window(run) < _WINDOW_PER_COLUMN * size:
-        obstacle = "Warmup is short for learning that matrix"
-    elif ridge.cost(sites, mass_matrix.regulariser(run)) > _NEARLY_AS_GOOD * ridge.cost(sites):
-        obstacle = "NumPyro's regularisation would blunt that matrix"
-    else:
+    if not (obstacle := _obstacle(ridge, sites)):
         return f"Use {setting}, for {saving}.", fix
     return (
         f"Use {setting}, for {saving}. {obstacle}, so finding.fix holds a ready one: "
         f"{run.dialect.call}."
     ), mass_matrix.ready_matrix(run, blocks)
+
+
+def _obstacle(ridge: _Ridge, sites: list[str]) -> str | None:
+    """What would keep warmup from finding the dense matrix."""
+    run = ridge.run
+    size = len(run.layout.columns(run.flat_order or ridge.blocks(sites)[0]))
+    if mass_matrix.last_window(run) < _WINDOW_PER_COLUMN * size:
+        return "Warmup is short for learning that matrix"
+    if ridge.cost(sites, mass_matrix.regulariser(run)) > _NEARLY_AS_GOOD * ridge.cost(sites):
+        return f"{run.dialect.library}'s regularisation would blunt that matrix"
+    return None
+
+
+def _foreign_advice(run: Run, saving: str, obstacle: str | None = None) -> tuple[str, Options]:
+    """These samplers cannot keep a ready matrix while they adapt the step size."""
+    if run.dialect.dense is None:
+        return f"For {saving}, centre or QR-decompose predictors.", {}
+    name, value = run.dialect.dense
+    setting = run.dialect.setting(name, value)
+    if obstacle:
+        return (
+            f"Use {setting}. {obstacle}: for {saving}, also warm up for longer and bring these "
+            "parameters to unit scale, or else centre or QR-decompose predictors."
+        ), {name: value}
+    return f"Use {setting}, for {saving}.", {name: value}

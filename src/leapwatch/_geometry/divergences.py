@@ -118,12 +118,19 @@ def _advice(
         fact = "The one replayed is an energy error. "
     if cause:
         return f"{fact}Cure the {cause.kind} finding first.", {}
+    target = float(run.settings.get("target_accept_prob", 0.8))
+    if not replayed and run.dialect.is_foreign:
+        shorter = run.dialect.setting(run.dialect.acceptance, 0.99 if target < 0.99 else 0.999)
+        cure = f"try {shorter}" if target < 0.999 else "reparameterise"
+        return (
+            "The draws do not tell a step that is too long from a NaN in the model. If the density "
+            f"is finite and smooth there, {cure}."
+        ), {}
     if not replayed:
         return (
             "Only a replay tells a step that is too long from a NaN in the model: sample with "
             "lw.MCMC and NUTS or HMC, and diagnose that object."
         ), {}
-    target = float(run.settings.get("target_accept_prob", 0.8))
     if target >= 0.999:
         return f"{fact}Steps are already short: soften that slope, or reparameterise.", {}
     name, higher = run.dialect.acceptance, 0.99 if target < 0.99 else 0.999

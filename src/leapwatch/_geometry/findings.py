@@ -119,7 +119,7 @@ def examine(run: Run, model: ModelEvidence) -> Diagnosis:
         skipped = mixing.poor & bool(
             ridge or mismatch or coarse or (shape.finding and not shape.is_biased)
         )
-        biased = bias(moving, skipped, _bias_advice(_first(*faults, shape.finding), model))
+        biased = bias(moving, skipped, _bias_advice(run, _first(*faults, shape.finding), model))
     stuck_diverged = halted if stuck.any() and not np.any(moving.divergences) else None
     scaling = _first(mismatch, ridge) if lost or mixing.poor.any() else None
     cause = _first(*faults, stuck_diverged, shape.finding, scaling)
@@ -183,7 +183,7 @@ def _geometry(
     return shape, None if shape.finding or funnel or coarse else scale(run, cost_per_draw), ridge
 
 
-def _bias_advice(cause: Finding | None, model: ModelEvidence) -> str:
+def _bias_advice(run: Run, cause: Finding | None, model: ModelEvidence) -> str:
     if cause:
         return f"Estimates may be off until the {cause.kind} finding is cured."
     if model.checked:
@@ -193,7 +193,7 @@ def _bias_advice(cause: Finding | None, model: ModelEvidence) -> str:
         )
     return (
         "Either the chains miss part of the posterior, the density has a jump, or the gradient is "
-        "wrong. Rule out the last with lw.check(model)."
+        f"wrong. Rule out the last with {run.language.check}."
     )
 
 

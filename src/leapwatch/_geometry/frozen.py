@@ -18,6 +18,7 @@ _LONGEST_PAUSE = 0.75
 _COLLAPSED_RATIO = 1e-3
 _COLLAPSED_STEP = 1e-8
 _HUGE, _MOSTLY = 1e6, 0.8
+_DOUBLE_FIGURES = 16
 
 
 def nonfinite(run: Run) -> Finding | None:
@@ -33,7 +34,7 @@ def nonfinite(run: Run) -> Finding | None:
             message = (
                 f"The {noun} of {run.layout.label(column)} hold NaN or infinity in "
                 f"{which_chains(run.numbers(bad[:, column]))}. Find the operation that gives it "
-                "with lw.check(model, points=draws)."
+                f"with {run.language.find_nan}."
             )
             return Finding(kind, message, (site,), index, chains)
     return None
@@ -63,6 +64,9 @@ def stuck_chains(run: Run) -> np.ndarray:
 
 def precision(run: Run, stuck: np.ndarray) -> Finding | None:
     spacing = run.epsilon * 2.0 ** np.floor(np.log2(np.abs(run.of_x.means)))
+    if figures := run.settings.get("sig_figs"):
+        written = 10.0 ** (np.floor(np.log10(np.abs(run.of_x.means))) + 1 - figures)
+        spacing = np.maximum(spacing, written)
     floats = np.sqrt(run.of_x.variances) / spacing
     few = (floats < _FLOATS_PER_SCALE) & run.watched & ~run.discrete
     # Only a gradient tells that a site which never moves was being pushed.
@@ -82,13 +86,30 @@ def precision(run: Run, stuck: np.ndarray) -> Finding | None:
     message = (
         f"{run.layout.label(column)} takes {distinct} distinct value{'s' * (distinct > 1)} in "
         f"{run.length} draws of chain {run.chains[chain]}: near "
-        f"{run.of_x.means[chain, column]:.6g} floats are {spacing[chain, column]:.3g} apart, "
-        "too coarse for the sampler's steps. "
-        "Sample an offset from a fixed reference"
-        + ("." if is_double else ", or call numpyro.enable_x64() first.")
+        f"{run.of_x.means[chain, column]:.6g} "
     )
+    if is_rounded(run):
+        message += (
+            f"the files keep only {figures} figures. The sampler had more: write them with "
+            "sig_figs=18."
+        )
+    else:
+        message += (
+            f"floats are {spacing[chain, column]:.3g} apart, too coarse for the sampler's steps. "
+            "Sample an offset from a fixed reference"
+            + ("." if is_double else f", or {_doubling(run)} first.")
+        )
     sites = tuple(dict.fromkeys([site, *run.layout.owners[blamed.any(0)]]))
     return Finding(Kind.PRECISION, message, sites, index, run.numbers(blamed.any(1)))
+
+
+def is_rounded(run: Run) -> bool:
+    """Whether the draws were written as text, with fewer figures than a double has."""
+    return run.settings.get("sig_figs", _DOUBLE_FIGURES) < _DOUBLE_FIGURES
+
+
+def _doubling(run: Run) -> str:
+    return "switch to float64" if run.dialect.is_foreign else "call numpyro.enable_x64()"
 
 
 def stuck_chain(run: Run, stuck: np.ndarray) -> Finding | None:

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import ndtri
 
-from leapwatch._backends.dialects import NUMPYRO
 from leapwatch._geometry.mixing import effective_size
 from leapwatch._geometry.run import Run, batches, by_batch
-from leapwatch._report.phrases import code, rounded
+from leapwatch._report.phrases import rounded
 from leapwatch._report.report import Finding, Kind
 
 _LEAST_RATIO = 4
@@ -165,12 +164,7 @@ def from_draws(run: Run, funnel: Funnel, has_model: bool = False) -> Finding:
         )
     else:
         advice = f'{guess}if {driver} is the scale in the prior of "{site}", non-centre that.'
-        if run.dialect is NUMPYRO:
-            advice += " For a normal prior: " + code(
-                "from numpyro.handlers import reparam",
-                "from numpyro.infer.reparam import LocScaleReparam",
-                f"model = reparam(model, {{{site!r}: LocScaleReparam(0)}})",
-            )
+        advice = f"{advice} {run.language.non_centring.format(site=site)}".rstrip()
     sites = tuple(dict.fromkeys([site, scale, *funnel.affected]))
     return Finding(Kind.FUNNEL, f"{evidence(run, funnel)} {advice}", sites, index)
 

@@ -1,4 +1,4 @@
-"""A sampler's arguments for a mass matrix. BlackJAX adapts and regularises as NumPyro does."""
+"""A sampler's arguments for a mass matrix. BlackJAX and Stan adapt it as NumPyro does."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,6 +26,11 @@ def last_window(run: Run) -> int:
 def regulariser(run: Run) -> float:
     """What NumPyro adds to each adapted variance, whatever the parameter's scale."""
     return run.settings.get("regularize_mass_matrix", 1) * 1e-3 * 5 / (last_window(run) + 5)
+
+
+def is_opaque(run: Run) -> bool:
+    """Whether the sampler adapted to correlations in a way that the run does not hold."""
+    return run.settings.get("adaptation") in ("low_rank", "flow")
 
 
 def can_estimate(run: Run, block: Sequence[str]) -> bool:

@@ -38,4 +38,6 @@ def least_ess(by_site: Mapping[str, np.ndarray]) -> tuple[float, bool] | None:
         # Thinning hides nothing of a slow parameter. A quick one is judged by its latest draws.
         quick = ess(slice(-_MOST_DRAWS, None)) * draws / _MOST_DRAWS
         found = np.where(found < chains * draws / stride / 3, found, quick)
+    if np.isnan(found).all():
+        return None
     return float(np.nanmin(found)), len(chosen) < len(moving)

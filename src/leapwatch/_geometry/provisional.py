@@ -114,11 +114,12 @@ def _briefly(run: Run, finding: Finding) -> Finding:
     """Where the narrowest parameter is to blame, say so in the terms that the user can change."""
     widths = np.sqrt(best_diagonal(run)[run.usable])
     column = int(run.usable[np.argmin(widths)])
-    if run.layout.locate(column)[0] != finding.sites[0] or len(widths) < 2:
+    site, index = run.layout.locate(column)
+    if site != finding.sites[0] or len(widths) < 2:
         return finding
     message = (
         f"{run.layout.label(column)} needs steps {rounded(widths.max() / widths.min())}× shorter "
         "than the widest parameter, and warmup cannot make up for that. Standardise its predictor, "
         "or rescale it."
     )
-    return replace(finding, message=message, index=run.layout.locate(column)[1])
+    return replace(finding, message=message, index=index)

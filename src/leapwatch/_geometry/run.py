@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from leapwatch._backends.dialects import Dialect, dialect_of
+from leapwatch._backends.dialects import Dialect, Language, dialect_of, language_of
+from leapwatch._driver.recording import FEWEST_FOR_GEOMETRY
 from leapwatch._model.layout import Layout
 from leapwatch._timing.timing import Timing
 from leapwatch._types import Options
@@ -87,12 +88,27 @@ class Run:
         return self.x.shape[0] * self.x.shape[1]
 
     @property
+    def is_young(self) -> bool:
+        """Whether it is unfinished, with too few draws to be judged by them."""
+        return "stop_reason" in self.settings and self.length < FEWEST_FOR_GEOMETRY
+
+    @property
     def thinning(self) -> int:
         return int(self.settings.get("thinning", 1))
 
     @property
     def dialect(self) -> Dialect:
         return dialect_of(str(self.settings.get("sampler", "")))
+
+    @property
+    def language(self) -> Language:
+        return language_of(str(self.settings.get("model_library", "")), self.dialect)
+
+    @property
+    def may_be_hamiltonian(self) -> bool:
+        """Whether the sampler was NUTS or HMC, or is not known."""
+        kind = str(self.settings.get("sampler", "")).rpartition(".")[2].lower()
+        return kind in ("", "nuts", "hmc", "numpyro", "blackjax", "nutpie")
 
     @cached_property
     def gradient_sites(self) -> list[str]:

@@ -54,9 +54,12 @@ def scale(run: Run, cost_per_draw: float | None = None, promise: bool = True) ->
         f"The mass matrix{f' of {which_chains(chains)}' if chains else ''} makes steps in "
         f"{run.layout.label(column)} {rounded(max(ratio, 1 / ratio))}× too "
         f"{'long' if ratio > 1 else 'short'}. {_cause(run, adapted[chain], column, ratio)} "
-        f"For {f'about {rounded(saving)}× ' * promise}fewer gradients, use the ready "
-        f"inverse_mass_matrix in finding.fix: {run.dialect.call}."
     )
+    fewer = f"{f'about {rounded(saving)}× ' * promise}fewer gradients"
+    if run.dialect.is_foreign:
+        message += f"The right matrix would take {fewer}."
+        return Finding(Kind.SCALE, message, (site,), index, chains)
+    message += f"For {fewer}, use the ready inverse_mass_matrix in finding.fix: {run.dialect.call}."
     fix = mass_matrix.ready_matrix(run, list(run.dense))
     return Finding(Kind.SCALE, message, (site,), index, chains, fix)
 
@@ -82,7 +85,8 @@ def _worst(
 
 def _cause(run: Run, adapted: np.ndarray, column: int, ratio: float) -> str:
     if (adapted == 1).all():
-        return "It was never adapted: give it a warmup, with adapt_mass_matrix=True."
+        switch = "a metric that adapts" if run.dialect.is_foreign else "adapt_mass_matrix=True"
+        return f"It was never adapted: give it a warmup, with {switch}."
     added = mass_matrix.regulariser(run)
     if ratio > 1 and added * run.of_g.variance[column] > ratio**2 / 4:
         return (

@@ -15,21 +15,40 @@ _APART_RHAT = 1.1
 
 
 def is_capped(run: Run) -> bool:
-    return bool(np.mean(run.stats.get("reached_max_treedepth", 0)) >= _LEAST_SHARE)
+    return bool(np.mean(_at_limit(run)) >= _LEAST_SHARE)
+
+
+def _depths(run: Run) -> np.ndarray:
+    if "tree_depth" in run.stats or "n_steps" not in run.stats:
+        return run.stats.get("tree_depth", np.array(_DEFAULT_DEPTH))
+    return np.ceil(np.log2(run.stats["n_steps"] + 1.0))
+
+
+def _at_limit(run: Run) -> np.ndarray:
+    """Where the trace does not say, the fullest trees, if they reach every library's default."""
+    if "reached_max_treedepth" in run.stats:
+        return run.stats["reached_max_treedepth"]
+    sampler = str(run.settings.get("sampler", "")).lower()
+    is_counted = run.stats.keys() & {"tree_depth", "n_steps"} and run.length
+    if not is_counted or not run.may_be_hamiltonian or sampler.endswith("hmc"):
+        return np.zeros(1, bool)
+    depths = _depths(run)
+    limit = int(run.settings.get("max_tree_depth", max(depths.max(), _DEFAULT_DEPTH)))
+    return run.stats["n_steps"] >= 2.0**limit - 1 if "n_steps" in run.stats else depths >= limit
 
 
 def max_depth(run: Run) -> Finding | None:
     if not is_capped(run):
         return None
-    shares = run.stats["reached_max_treedepth"].mean(1)
-    depths = run.stats.get("tree_depth", np.array(_DEFAULT_DEPTH))
-    cap = int(run.settings.get("max_tree_depth", depths.max()))
+    shares = _at_limit(run).mean(1)
+    cap = int(run.settings.get("max_tree_depth", _depths(run).max()))
     name = run.dialect.max_depth
     deeper = max(cap + 2, _DEFAULT_DEPTH)
-    message = (
-        f"{percent(shares.mean())} of transitions reached {name}={cap}, where NUTS stops "
-        f"whether or not the path has turned. Use {name}={deeper}."
-    )
+    fact = f"{name}={cap}, where NUTS stops whether or not the path has turned. Use"
+    if "reached_max_treedepth" not in run.stats and "max_tree_depth" not in run.settings:
+        fact = f"a tree depth of {cap}. If that was the limit, which is not recorded, use"
+    setting = run.dialect.setting(name, deeper)
+    message = f"{percent(shares.mean())} of transitions reached {fact} {setting}."
     if cap >= _DEFAULT_DEPTH:
         message += " What makes paths this long is unknown; a reparameterisation may save more."
     chains = () if shares.min() >= _LEAST_SHARE else run.numbers(shares >= _LEAST_SHARE)
@@ -67,11 +86,13 @@ def poor_mixing(run: Run, mixing: Mixing) -> Finding | None:
     # The ESS of a short run is rough, hence twice the shortfall.
     times = max(math.ceil(2 * mixing.least_ess / np.fmax(ess, 1)), 2)
     count = int(poor.sum())
+    is_blind = run.may_be_hamiltonian and not run.gradient_sites
+    cause = ": a run with gradients may show it. Failing that, run" if is_blind else ". Run"
     message = (
         f"{run.layout.label(column)} has a {mixing.kind(column)} ESS of {rounded(ess)} (at least "
         f"{rounded(mixing.least_ess)} is needed) and R-hat {rhat_text(rhat)}"
-        f"{f'; {count - 1} more mix poorly too' if count > 1 else ''}. Cause unknown. "
-        f"Run about {times}× longer."
+        f"{f'; {count - 1} more mix poorly too' if count > 1 else ''}. Cause unknown"
+        f"{cause} about {times}× longer."
     )
     return _poor_mixing(run, column, poor, message)
 

@@ -17,6 +17,8 @@ from numpyro.primitives import Messenger
 from leapwatch._model.layout import Layout
 from leapwatch._model.sites import Site, is_latent
 from leapwatch._model.source import Place, calling_place
+from leapwatch._model.translated import own_start
+from leapwatch._model.wording import wording_of
 from leapwatch._types import Args, Array, Density, InitStrategy, Kwargs, Message, ModelFn, Position
 from leapwatch._wrapper.wrapper import tracing, unwrap
 
@@ -42,6 +44,7 @@ class Model:
 
     def __init__(self, fn: ModelFn, args: Args, kwargs: Kwargs) -> None:
         self.fn, self.args, self.kwargs = unwrap(fn), args, kwargs
+        self.wording = wording_of(fn)
 
     @cached_property
     def survey(self) -> Survey:
@@ -101,8 +104,11 @@ class Model:
         fn = handlers.seed(self.fn, 0)
         return constrain_fn(fn, self.args, self.kwargs, position, return_deterministic=True)
 
-    def start(self, key: jax.Array, **options: object) -> Position:
+    def start(
+        self, key: jax.Array, init_strategy: InitStrategy = init_to_uniform, **options: object
+    ) -> Position:
         """Where NUTS would start, given ``initialize_model``'s options."""
+        options["init_strategy"] = own_start(self.fn, init_strategy)
         arguments = {"model_args": self.args, "model_kwargs": dict(self.kwargs)}
         return initialize_model(key, self.fn, **arguments, **options).param_info.z
 

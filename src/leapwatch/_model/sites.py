@@ -9,7 +9,10 @@ from numpyro.distributions import constraints
 
 from leapwatch._compat.numpyro import is_masked_out
 from leapwatch._model.source import Place
+from leapwatch._model.translated import declaration_of
 from leapwatch._types import Index, Message
+
+_FLAT = ("ImproperUniform", "Flat", "HalfFlat")
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,10 @@ class Site:
     @classmethod
     def read(cls, site: Message, place: Place | None) -> "Site":
         name = type(unwrapped(site["fn"])).__name__ if site["type"] == "sample" else None
+        if declared := declaration_of(site):
+            name, place = name and (declared.family or name), declared.place
         shape, unobserved = getattr(site["value"], "shape", ()), not site.get("is_observed", True)
-        flat = unobserved and (name == "ImproperUniform" or is_masked_out(site["fn"]))
+        flat = unobserved and (name in _FLAT or is_masked_out(site["fn"]))
         bounded = bool(name) and is_latent(site) and not _is_real(site["fn"].support)
         return cls(shape, dims_of(site), name, place, unobserved, flat, bounded)
 

@@ -25,6 +25,7 @@ _LIBRARIES = (
     sysconfig.get_path("stdlib") + os.sep,
     "<frozen",
 )
+_RUN_THROUGH = ("jax", "numpyro", "funsor", "leapwatch", "pymc", "pytensor")
 _LONGEST_EXPRESSION = 60
 
 
@@ -36,6 +37,14 @@ class Place:
     line: int
     expression: str = ""
 
+    @classmethod
+    def at(cls, file: str, line: int) -> "Place":
+        """A whole line."""
+        text = linecache.getline(file, line).strip()
+        return cls(
+            file, line, text[:_LONGEST_EXPRESSION] + "..." * (len(text) > _LONGEST_EXPRESSION)
+        )
+
     @property
     def location(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}"
@@ -46,7 +55,14 @@ class Place:
 
 def place_of(equation: JaxprEqn) -> Place | None:
     """Where the user's code made a traced operation."""
+    if scope := re.search(r"leapwatch_line_(\d+)_(\w+)", str(equation.source_info.name_stack)):
+        return Place.at(os.fsdecode(bytes.fromhex(scope[2])), int(scope[1]))
     return first_place(frames_of(equation))
+
+
+def line_scope(place: Place) -> str:
+    """A name for ``jax.named_scope``, which ties operations to a line that is not on the stack."""
+    return f"leapwatch_line_{place.line}_{os.fsencode(place.file).hex()}"
 
 
 def calling_place() -> Place | None:
@@ -70,7 +86,8 @@ def first_place(frames: Iterable[tuple[CodeType, int]]) -> Place | None:
             # The outermost is the package's model; those within are the libraries that it calls.
             if not installed or _package(installed.file) != _package(file):
                 installed = _place(code, offset, file)
-        elif not _is_installed(file) and not file.startswith(_LIBRARIES):
+        # PyTensor writes the body of a loop to a temporary file.
+        elif is_users(file) and code.co_name != "jax_funcified_fgraph":
             return _place(code, offset, file)
     return installed
 
@@ -79,9 +96,13 @@ def is_ours(file: str) -> bool:
     return file.startswith(_OURS)
 
 
+def is_users(file: str) -> bool:
+    return not (_is_installed(file) or file.startswith((_OURS, *_LIBRARIES)))
+
+
 def is_library(file: str) -> bool:
     """Whether this is an installed package other than those that every model runs through."""
-    return _is_installed(file) and _package(file) not in ("jax", "numpyro", "funsor", "leapwatch")
+    return _is_installed(file) and _package(file) not in _RUN_THROUGH
 
 
 def is_in_loop(code: CodeType, offset: int) -> bool:

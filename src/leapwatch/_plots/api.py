@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from leapwatch._backends.dialects import dialect_of
 from leapwatch._replay.api import replay
 from leapwatch._report.phrases import listed
 
@@ -12,17 +13,12 @@ if TYPE_CHECKING:
 
     from leapwatch._compat.arviz import Datasets
 
-_STORE_GRADIENTS = (
-    "Sample with a kernel that uses them, such as NUTS, leave gradients=True, and pass the MCMC or "
-    "its trace from leapwatch.to_arviz."
-)
-
 
 def plot_timing(run: object, *, coords: Mapping[str, object] | None = None) -> "Figure":
     """Plot where the time went, with seconds per gradient and gradients per iteration.
 
     Args:
-        run: Anything that `diagnose` takes, if leapwatch drove the run.
+        run: Anything that `diagnose` takes, if it was timed: by leapwatch, CmdStan or PyMC.
         coords: The chains or draws to show, such as ``{"chain": [0, 1]}``.
 
     Returns:
@@ -36,13 +32,20 @@ def plot_timing(run: object, *, coords: Mapping[str, object] | None = None) -> "
 
     groups = _groups(run)
     phases = stretches(groups, coords)
-    if not phases or "perf_counter_diff" not in phases[-1].stats:
+    attrs = getattr(groups.get("sample_stats"), "attrs", {})
+    timing = read_timing(attrs)[0]
+    dialect = dialect_of(str(attrs.get("sampler", "")))
+    if dialect.is_foreign and not timing.iteration:
+        raise ValueError(
+            f"This run has no timed iterations: {dialect.library} has not recorded their time."
+        )
+    if not phases or not (dialect.is_foreign or "perf_counter_diff" in phases[-1].stats):
         raise ValueError(
             "This run has no timed iterations. NumPyro's own MCMC does not clock them: sample with "
             "leapwatch.MCMC, and pass that or its trace from leapwatch.to_arviz."
         )
     check_coords(coords, phases[-1].stats)
-    return draw_timing(read_timing(groups["sample_stats"].attrs)[0], phases)
+    return draw_timing(timing, phases, is_summed=dialect.is_foreign)
 
 
 def plot_gradients(
@@ -116,7 +119,7 @@ def plot_gradient_norm(
     phases = stretches(groups, coords)
     if var_names is None and set(coords or ()) <= {"chain", "draw"}:
         if not phases or "gradient_norm" not in phases[-1].stats:
-            raise ValueError(f"This run has no gradients. {_STORE_GRADIENTS}")
+            raise ValueError(f"This run has no gradients. {_how_to_store(groups)}")
         norms = [phase.stats["gradient_norm"].values for phase in phases]
         return draw_gradient_norm(phases, norms, "Norm of the gradient")
 
@@ -182,7 +185,7 @@ def _require_matplotlib() -> None:
         import matplotlib  # noqa: F401
     except ImportError as error:
         raise ImportError(
-            "Plots need matplotlib, which is not installed. Run: pip install 'leapwatch[plot]'"
+            "Plots need matplotlib, which is not installed. Run: pip install matplotlib"
         ) from error
 
 
@@ -192,11 +195,17 @@ def _groups(run: object) -> "Datasets":
     return read_groups(run)
 
 
+def _how_to_store(groups: "Datasets") -> str:
+    from leapwatch._diagnose.gaps import how_to_store_gradients
+
+    return how_to_store_gradients(groups)
+
+
 def _gradients(groups: "Datasets") -> "xr.Dataset":
     needed = ("gradients", "unconstrained_posterior", "sample_stats")
     if missing := [name for name in needed if name not in groups]:
         raise ValueError(
-            f"This run has no stored gradients: its trace lacks {missing}. {_STORE_GRADIENTS}"
+            f"This run has no stored gradients: its trace lacks {missing}. {_how_to_store(groups)}"
         )
     if not groups["gradients"].sizes["draw"]:
         raise ValueError("This run has no draws after warmup yet. Let it sample first.")

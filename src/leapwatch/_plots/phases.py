@@ -26,7 +26,13 @@ class Stretch(NamedTuple):
 
 def warmup_length(groups: Datasets) -> int:
     """Warmup's iterations as far as the trace has them. A plain MCMC records none."""
-    return groups["warmup_sample_stats"].sizes["draw"] if "warmup_sample_stats" in groups else 0
+    stats = groups.get("warmup_sample_stats", xr.Dataset())
+    return stats.sizes.get("draw", 0) * _thinning(stats)
+
+
+def _thinning(stats: xr.Dataset) -> int:
+    """Our own warmup is never thinned and has no such attribute. CmdStan's may be."""
+    return int(stats.attrs.get("thinning", 1))
 
 
 def stretches(groups: Datasets, coords: Coords) -> list[Stretch]:
@@ -38,7 +44,7 @@ def stretches(groups: Datasets, coords: Coords) -> list[Stretch]:
             continue
         stats = select_coords(whole, coords)
         index = whole.get_index("draw").get_indexer(stats["draw"].values)
-        thinning = 1 if prefix else int(whole.attrs.get("thinning", 1))
+        thinning = _thinning(whole)
         iterations = (0 if prefix else warmup_length(groups)) + (index + 1) * thinning
         found.append(Stretch(prefix, stats, iterations, np.full(len(index), thinning)))
     return found

@@ -309,6 +309,10 @@ def state_before(mcmc: MCMC, chain: int, iteration: int) -> Any:
     return state if batch_size is None else unstack(state, batch_size)[chain]
 
 
+def job_of(mcmc: MCMC) -> Job | None:
+    return mcmc._job
+
+
 def request_of(mcmc: MCMC) -> Request:
     return mcmc._request
 

@@ -14,15 +14,19 @@ from numpyro.infer.mcmc import MCMCKernel
 from numpyro.infer.sa import SAState
 from numpyro.util import nested_attrgetter
 
+from leapwatch._backends.numpyro.tuned import TunedHMC, centrings_of
 from leapwatch._compat.numpyro import is_plain_hmc, kernel_settings, potential_of
 from leapwatch._driver import observations
 from leapwatch._driver.loop import Sampler
+from leapwatch._model.translated import translation_of
 from leapwatch._model.trees import is_key, named_leaves
 from leapwatch._pickles import stored
 from leapwatch._timing.timing import Unit
 from leapwatch._types import Args, Array, ChainState, Groups, Kwargs, PyTree, TracedGroups
 
 _MASS_SETTINGS = ("adapt_mass_matrix", "regularize_mass_matrix")
+# These decide only the first state, or else show in the traced potential.
+_NOT_IN_THE_LOOP = ("inverse_mass_matrix", "step_size", "init_strategy", "starts", "centrings")
 
 
 @stored
@@ -109,6 +113,11 @@ def describe(kernel: MCMCKernel) -> dict[str, Any]:
     """The sampler's name and the settings that a diagnosis needs."""
     inner = getattr(kernel, "inner_kernel", kernel)
     found: dict[str, Any] = {"sampler": type(kernel).__name__}
+    if translated := translation_of(getattr(inner, "model", None)):
+        found["model_library"] = translated.library
+    if isinstance(kernel, TunedHMC):
+        found |= {"sampler": "NUTS" if isinstance(kernel, NUTS) else "HMC", "tuned": 1}
+    found["gradient_space"] = "tuned" if centrings_of(inner) else "unconstrained"
     if isinstance(inner, HMC):
         found["target_accept_prob"] = float(kernel_settings(inner)["target_accept_prob"])
         # netCDF has no boolean attributes.
@@ -150,8 +159,7 @@ def as_sampler(
     unit, count = _counter(kernel, state)
     plain = is_plain_hmc(kernel)
     with np.printoptions(floatmode="unique"):
-        # A mass matrix is part of the state, and the way to start does not affect the loop.
-        settings = {**kernel_settings(kernel), "inverse_mass_matrix": None, "init_strategy": None}
+        settings = {k: v for k, v in kernel_settings(kernel).items() if k not in _NOT_IN_THE_LOOP}
         described = f"{type(kernel)} {warmup} {settings}" if plain else ""
     return Sampler(
         step=lambda state, data: kernel.sample(state, *arguments.given(data)),

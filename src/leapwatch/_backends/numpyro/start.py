@@ -14,7 +14,10 @@ from leapwatch._backends.numpyro.kernels import Arguments, Fields, as_sampler
 from leapwatch._compat import numpyro as private
 from leapwatch._driver.launch import Setup
 from leapwatch._driver.loop import Sampler
+from leapwatch._driver.observations import all_finite
 from leapwatch._driver.placement import has_device_each
+from leapwatch._model.program import compile_quickly
+from leapwatch._model.translated import own_start, translation_of
 from leapwatch._model.trees import unstack
 from leapwatch._pickles import stored
 from leapwatch._types import ChainState, PyTree
@@ -51,7 +54,7 @@ class Request:
 
     def init(self, kernel: MCMCKernel, key: jax.Array, params: PyTree) -> ChainState:
         args, kwargs = self.arguments.args, self.arguments.kwargs
-        with private.mass_matrix_protected(kernel):
+        with private.mass_matrix_protected(kernel), private.starting_by(kernel, own_start):
             return kernel.init(key, self.num_warmup, params, model_args=args, model_kwargs=kwargs)
 
 
@@ -60,9 +63,15 @@ def setup(request: Request) -> Setup:
     inputs = (arguments.args, arguments.kwargs)
     keys, params, resumes = _split(request)
     parallel = request.method == "parallel"
+    # A translated model has no draws of NumPyro's to match, and starts far sooner when compiled.
+    hurried = (
+        private.is_plain_hmc(kernel) and translation_of(kernel.model) and not request.batch_size
+    )
     # With a device for each chain NumPyro initialises inside pmap, which rounds differently.
-    compiled = parallel and has_device_each(request.chains, inputs)
-    compiled_init = jax.jit(functools.partial(request.init, kernel))
+    compiled = hurried or (parallel and has_device_each(request.chains, inputs))
+    compiled_init = (compile_quickly if hurried else jax.jit)(
+        functools.partial(request.init, kernel)
+    )
 
     def start(i: int) -> ChainState:
         if resumes[i] is not None and (i > 0 or private.is_initialised(kernel)):
@@ -71,6 +80,10 @@ def setup(request: Request) -> Setup:
             private.forget_initialisation(kernel)
         if compiled and resumes[i] is None:
             state = compiled_init(keys[i], params[i])
+            if hurried and not all_finite((state.potential_energy, state.z_grad)):
+                # Under jit NumPyro cannot raise when it finds no valid start.
+                private.forget_initialisation(kernel)
+                return request.init(kernel, keys[i], params[i])
             if i == 0 and not _is_usable(request, state):
                 private.forget_initialisation(kernel)
                 request.init(kernel, keys[i], params[i])
@@ -81,7 +94,7 @@ def setup(request: Request) -> Setup:
     def precompile() -> tuple[Sampler, ChainState]:
         if kernel.model is not None and not compiled:
             # A model may keep what it computes on its first call, so that call must be a real one.
-            strategy = private.kernel_settings(kernel)["init_strategy"]
+            strategy = own_start(kernel.model, private.kernel_settings(kernel)["init_strategy"])
             seeded = handlers.seed(
                 kernel.model, keys[0] if request.batch_size is None else keys[0][0]
             )
@@ -97,6 +110,8 @@ def setup(request: Request) -> Setup:
         data=arguments.data,
         inputs=inputs,
         parallel=parallel,
+        # Without `init`, the kernel's step may still be one that another MCMC set up.
+        is_shareable=request.resume is None,
         precompile=precompile if precompilable and request.resume is None else None,
     )
 

@@ -11,7 +11,9 @@ from numpyro import handlers
 from numpyro.infer import HMCECS, NUTS
 from numpyro.infer.mcmc import MCMCKernel
 
+from leapwatch._backends.numpyro.centring import recentred, to_sampler
 from leapwatch._backends.numpyro.kernels import adaptation, describe, moving_part
+from leapwatch._backends.numpyro.tuned import centrings_of
 from leapwatch._compat import numpyro as private
 from leapwatch._driver import observations
 from leapwatch._driver.recording import Recording, Schedule
@@ -117,18 +119,22 @@ def _model_functions(
             f"The sampler's positions cannot be recovered from these draws, because {cause}. "
             "Sample with leapwatch.MCMC, or pass gradients=False to to_arviz."
         )
+    centrings = centrings_of(kernel)
     if model is None:
         given = private.potential_fn(kernel)
-        return lambda draw, exact: draw, lambda position, draw: given(position)
+        changed = recentred(centrings, given)
+        return lambda draw, _: to_sampler(centrings, draw), lambda position, _: changed(position)
     args, kwargs = private.last_arguments(mcmc)
 
     def unconstrain(draw: Position, exact: Position) -> Position:
         found = Model(model, args, kwargs).position_of({site: draw[site] for site in state.z})
+        found = to_sampler(centrings, found)
         return {site: exact.get(site, found[site]) for site in latent}
 
     # The kernel's own potential may hold tracers left over from pmap, so we make another.
     def potential(position: Position, draw: Position) -> jax.Array:
         gibbs = {site: draw[site] for site in state.z if site not in latent}
-        return -Model(handlers.condition(model, gibbs), args, kwargs).density(position)
+        density = Model(handlers.condition(model, gibbs), args, kwargs).density
+        return recentred(centrings, lambda z: -density(z))(position)
 
     return unconstrain, potential
