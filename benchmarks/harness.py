@@ -35,6 +35,16 @@ def paired_ratio(top, bottom, pairs=5):
     return statistics.median(above / below for above, below in in_turn(top, bottom, pairs))
 
 
+def markdown(*cells):
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def heading(title, *columns):
+    print(f"\n{title}\n")
+    markdown(*columns)
+    print("|---" * len(columns) + "|")
+
+
 class Table:
     """Prints Markdown rows as they are measured, and remembers whether any missed its target."""
 

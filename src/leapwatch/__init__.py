@@ -19,6 +19,7 @@ from leapwatch._wrapper.timed import timed, timed_density
 if TYPE_CHECKING:
     from leapwatch._benchmark.api import benchmark
     from leapwatch._check.api import check
+    from leapwatch._compare.api import compare
     from leapwatch._diagnose.api import diagnose, gradient_summary
     from leapwatch._plots.api import (
         plot_gradient_norm,
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 _ON_DEMAND = {
     "benchmark": "_benchmark.api",
     "check": "_check.api",
+    "compare": "_compare.api",
     "diagnose": "_diagnose.api",
     "gradient_summary": "_diagnose.api",
     "plot_gradient_norm": "_plots.api",
@@ -56,6 +58,7 @@ __all__ = [
     "Timing",
     "benchmark",
     "check",
+    "compare",
     "diagnose",
     "gradient_summary",
     "open_trace",

@@ -24,6 +24,7 @@ _CLASSES = {
     ("_benchmark.result", "_explain.benchmark_result"): "Benchmark",
     ("_benchmark.sites", "_measure.bench.sites"): "SiteCost",
     ("_benchmark.operations", ""): "OperationCost",
+    ("_compare.result", ""): "Comparison",
     ("_diagnose.reparam", ""): "Standardise",
     ("_display.wrapper_line", "_show.wrapper_line"): "WrapperLine",
     ("_driver.history", "_measure.history"): "History",
