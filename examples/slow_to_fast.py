@@ -1,11 +1,10 @@
-"""From slow to fast by following the report: `python examples/slow_to_fast.py`.
+"""Watch, diagnose, tune and compare: `python examples/slow_to_fast.py`.
 
 The data are US employment and four of its predictors for 1947 to 1962, in the public domain:
 Longley, J. W. (1967), "An appraisal of least squares programs for the electronic computer from the
 point of view of the user", Journal of the American Statistical Association 62(319), 819-841.
 """
 
-import arviz as az
 import jax
 import numpy as np
 import numpyro
@@ -47,20 +46,19 @@ def model(predictors, employed):
     numpyro.sample("employed", dist.Normal(intercept + predictors @ slopes, sigma), obs=employed)
 
 
-def sample(**settings):
-    """Print the report. Return it, with the effective draws that a thousand gradients bought."""
-    kernel = NUTS(model, init_strategy=init_to_median, **settings)
+def sample(kernel):
     mcmc = lw.MCMC(kernel, num_warmup=1000, num_samples=1000, num_chains=2)
     mcmc.run(jax.random.key(0), PREDICTORS, EMPLOYED)
-    trace = lw.to_arviz(mcmc)
-    report = lw.diagnose(trace)
-    print(report, end="\n\n")
-    ess = az.summary(trace)["ess_bulk"].astype(float).min()
-    return report, 1000 * ess / float(trace.sample_stats["n_gradients"].sum())
+    return mcmc
 
 
 if __name__ == "__main__":
-    report, slow = sample()
-    ridge = next(finding for finding in report.findings if finding.kind == "correlation")
-    _, fast = sample(**ridge.fix)
-    print(f"Effective draws per 1000 gradients: {slow:.1f} before, {fast:.0f} after.")
+    kernel = NUTS(model, init_strategy=init_to_median)
+    before = sample(kernel)
+    print(lw.diagnose(before), end="\n\n")
+
+    tuned = lw.tune(kernel, jax.random.key(1), model_args=(PREDICTORS, EMPLOYED), run=before)
+    print(tuned, end="\n\n")
+
+    after = sample(tuned.kernel)
+    print(lw.compare({"before": before, "after": after}))

@@ -61,6 +61,17 @@ def test_a_stored_run_gives_its_draws_and_can_be_examined_and_run_again(archive)
     assert load(archive, "blackjax").get_samples().tolist() == wanted["blackjax"]
 
 
+def test_a_stored_tuning_keeps_its_change_of_variables_and_names_no_private_module():
+    stored = (STORED / "tuned_format_1.pkl").read_bytes()
+    tuned = pickle.loads(stored)
+    assert not re.findall(rb"leapwatch\.\w+", pickle.dumps(tuned))
+    assert 'Non-centre "theta"' in str(tuned)
+    mcmc = lw.MCMC(tuned.kernel, num_warmup=150, num_samples=2000, progress_bar=False)
+    mcmc.run(jax.random.key(0))
+    # The mean of posteriordb's reference draws for eight schools.
+    assert np.mean(mcmc.get_samples()["tau"]) == pytest.approx(3.6, abs=0.5)
+
+
 def test_a_stored_pickle_loads_before_leapwatch_is_imported():
     read = f"zipfile.ZipFile({str(STORED / 'pickles_unversioned.zip')!r}).read('report.pkl')"
     code = f"import pickle, zipfile; print(pickle.loads({read}).findings[0].kind)"

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     )
     from leapwatch._replay.api import replay
     from leapwatch._sampling.blackjax import run_blackjax
+    from leapwatch._tune.api import tune
 
 # What sampling does not need is imported at first use, to keep `import leapwatch` quick.
 _ON_DEMAND = {
@@ -43,6 +44,7 @@ _ON_DEMAND = {
     "plot_trajectory": "_plots.api",
     "replay": "_replay.api",
     "run_blackjax": "_sampling.blackjax",
+    "tune": "_tune.api",
 }
 
 __all__ = [
@@ -71,6 +73,7 @@ __all__ = [
     "timed",
     "timed_density",
     "to_arviz",
+    "tune",
 ]
 
 

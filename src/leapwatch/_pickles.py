@@ -38,6 +38,7 @@ _CLASSES = {
     ("_timing.progress", "_estimate.progress"): "Progress StopSampling",
     ("_timing.running", "_estimate.running"): "Estimate",
     ("_timing.timing", "_estimate.timing"): "Timing",
+    ("_tune.result", ""): "Tried Tuned",
     ("_wrapper.wrapper", "_measure.wrapper"): "TimedDensity TimedModel",
 }
 _HOMES = {tag: home for (home, _), tags in _CLASSES.items() for tag in tags.split()}
