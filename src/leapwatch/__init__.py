@@ -17,6 +17,7 @@ from leapwatch._trace.api import open_trace, to_arviz
 from leapwatch._wrapper.timed import timed, timed_density
 
 if TYPE_CHECKING:
+    from leapwatch._backends.pymc.api import from_pymc
     from leapwatch._benchmark.api import benchmark
     from leapwatch._check.api import check
     from leapwatch._compare.api import compare
@@ -37,6 +38,7 @@ _ON_DEMAND = {
     "check": "_check.api",
     "compare": "_compare.api",
     "diagnose": "_diagnose.api",
+    "from_pymc": "_backends.pymc.api",
     "gradient_summary": "_diagnose.api",
     "plot_gradient_norm": "_plots.api",
     "plot_gradients": "_plots.api",
@@ -62,6 +64,7 @@ __all__ = [
     "check",
     "compare",
     "diagnose",
+    "from_pymc",
     "gradient_summary",
     "open_trace",
     "plot_gradient_norm",

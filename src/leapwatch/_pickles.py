@@ -20,6 +20,7 @@ _CLASSES = {
     ("_backends.numpyro.tuned", ""): "TunedHMC TunedNUTS",
     ("_backends.numpyro.kernels", "_measure.numpyro_kernels"): "Arguments Fields",
     ("_backends.numpyro.start", "_measure.numpyro_start"): "Request",
+    ("_backends.pymc.model", ""): "PymcModel",
     ("_benchmark.alternatives", "_measure.bench.alternatives"): "Alternative",
     ("_benchmark.result", "_explain.benchmark_result"): "Benchmark",
     ("_benchmark.sites", "_measure.bench.sites"): "SiteCost",

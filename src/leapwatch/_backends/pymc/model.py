@@ -1,0 +1,189 @@
+"""The NumPyro model that stands for a PyMC model: one site for each of its variables."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import cloudpickle
+import jax
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+import pytensor
+from numpyro.distributions import biject_to, constraints
+from numpyro.primitives import Messenger
+from pytensor.graph import Variable
+
+from leapwatch._backends.pymc.distributions import Map, PymcTransform, Term
+from leapwatch._backends.pymc.graph import Graph, Known, plain_python
+from leapwatch._backends.pymc.snapshot import Snapshot
+from leapwatch._backends.pymc.variables import Declared, read_variables
+from leapwatch._model.translated import Annotations, Declaration, Translated
+from leapwatch._pickles import stored
+from leapwatch._types import Array, Index, Message, Options
+
+# PyMC keeps no list of supports. These let `check` name an observation that is out of place.
+_SUPPORTS = {
+    family: support
+    for families, support in (
+        ("Bernoulli", constraints.boolean),
+        ("Beta Kumaraswamy", constraints.unit_interval),
+        ("BetaBinomial Binomial Categorical NegBinomial Poisson", constraints.nonnegative_integer),
+        ("Exponential Gamma HalfNormal InvGamma LogNormal Wald Weibull", constraints.nonnegative),
+    )
+    for family in families.split()
+}
+
+
+@stored
+class PymcModel(Translated):
+    """What `from_pymc` gives."""
+
+    def __init__(self, library: str, snapshot: Snapshot) -> None:
+        self.library, self.annotations, self._snapshot = library, snapshot.annotations, snapshot
+        self.__name__ = snapshot.model.name or "model"
+        self._is_double = pytensor.config.floatX == "float64"
+        with plain_python():
+            self._variables = read_variables(snapshot)
+            self._graph = self._translate()
+        self._shapes: dict[Variable, Index] = {}
+        jax.eval_shape(self._try_out, snapshot.starts)
+        self._notes = {
+            v.name: {
+                "declaration": Declaration(v.family, v.place, snapshot.starts.get(v.name)),
+                "event_dims": self.annotations.dims.get(v.name, []),
+            }
+            for v in self._variables
+        }
+
+    def __call__(self) -> None:
+        if self._is_double and jnp.result_type(float) != jnp.float64:
+            raise RuntimeError(
+                "This PyMC model works in float64, but JAX has been set back to float32. Call "
+                'numpyro.enable_x64(), or build the model with pytensor.config.floatX = "float32".'
+            )
+        known: Known = {}
+        with _Annotate(self._notes):
+            for variable in self._variables:
+                if variable.role == "free":
+                    self._sample(variable, known)
+                    continue
+                value = self._graph.value(variable.value, known)
+                if variable.role == "observed":
+                    numpyro.sample(
+                        variable.name, self._likelihood(variable, value, known), obs=value
+                    )
+                elif variable.role == "potential":
+                    numpyro.factor(variable.name, value)
+                else:
+                    numpyro.deterministic(variable.name, value)
+
+    def __repr__(self) -> str:
+        return f"<NumPyro model from PyMC, with free variables {list(self._snapshot.starts)}>"
+
+    def __getstate__(self) -> Options:
+        # PyMC's models need cloudpickle, and the translation is made again on loading.
+        fields = self._snapshot._asdict() | {"annotations": self.annotations._asdict()}
+        return {"library": self.library, "snapshot": cloudpickle.dumps(fields)}
+
+    def __setstate__(self, state: Options) -> None:
+        fields = cloudpickle.loads(state["snapshot"])
+        snapshot = Snapshot(**fields | {"annotations": Annotations(**fields["annotations"])})
+        PymcModel.__init__(self, state["library"], snapshot)
+
+    def _translate(self) -> Graph:
+        if self._is_double:
+            numpyro.enable_x64()
+        model, data, starts, *_ = self._snapshot
+        free = [v for v in self._variables if v.role == "free"]
+        inputs: dict[Variable, Index | None] = {v.unconstrained: starts[v.name].shape for v in free}
+        inputs |= {v.constrained: None for v in free if v.constrained is not None}
+        outputs = [each for variable in self._variables for each in variable.outputs]
+        return Graph(inputs, outputs, data, model.check_bounds)
+
+    def _try_out(self, position: Mapping[str, Array]) -> None:
+        """Trace every expression, to learn its shape and to refuse now what would fail later."""
+        graph = self._graph
+        known: Known = {}
+        for v in self._variables:
+            try:
+                if v.role == "free":
+                    graph.set(v.unconstrained, position[v.name], known)
+                if v.constrained is not None:
+                    graph.set(v.constrained, graph.value(v.value, known), known)
+                self._shapes |= {each: graph.value(each, known).shape for each in v.outputs}
+            except NotImplementedError as error:
+                raise ValueError(
+                    f'"{v.name}" cannot be translated. {error} Write it with other operations, or '
+                    "register a form with pytensor.link.jax.dispatch.jax_funcify."
+                ) from error
+
+    def _sample(self, variable: Declared, known: Known) -> None:
+        prior = self._prior(variable, known)
+        value = numpyro.sample(variable.name, prior)
+        self._graph.set(variable.unconstrained, biject_to(prior.support).inv(value), known)
+        self._graph.set(variable.value, value, known)
+
+    def _prior(self, variable: Declared, known: Known) -> dist.Distribution:
+        graph, shape = self._graph, self._shapes[variable.value]
+        parameters = [graph.value(each, known) for each in variable.parameters]
+        if variable.native:
+            return variable.native(*parameters, validate_args=False).expand(shape)
+
+        # A transform may be called after the run, when `known` holds this variable's own value.
+        before = dict(known)
+
+        def through(source: Variable, output: Variable, value: Array) -> jax.Array:
+            return graph.value(output, graph.given(source, value, before))
+
+        def from_unconstrained(output: Variable) -> Map:
+            return partial(through, variable.unconstrained, output)
+
+        depth = len(shape) - len(self._shapes[variable.term])
+        support = _real(depth)
+        if variable.constrained is not None:
+            support = PymcTransform(
+                from_unconstrained(variable.value),
+                partial(through, variable.constrained, variable.forward),
+                from_unconstrained(variable.log_jacobian),
+                (self._snapshot.starts[variable.name].shape, shape),
+                depth,
+            ).codomain
+
+        def log_prob(value: Array) -> jax.Array:
+            if value is graph.get(variable.value, known):
+                return graph.value(variable.term, known)
+            return from_unconstrained(variable.term)(biject_to(support).inv(value))
+
+        split = len(shape) - depth
+        return Term(log_prob, parameters, support, shape[:split], shape[split:])
+
+    def _likelihood(self, variable: Declared, data: jax.Array, known: Known) -> Term:
+        def log_prob(value: Array) -> jax.Array:
+            if value is not data:
+                raise ValueError(
+                    f'The observations of "{variable.name}" are fixed. Change them in the PyMC '
+                    "model, and call from_pymc again."
+                )
+            return self._graph.value(variable.term, known)
+
+        batch = self._shapes[variable.term]
+        parameters = [self._graph.value(each, known) for each in variable.parameters]
+        event = data.shape[len(batch) :]
+        support = _SUPPORTS.get(variable.family or "", _real(len(event)))
+        return Term(log_prob, parameters, support, batch, event)
+
+
+def _real(depth: int) -> constraints.Constraint:
+    return constraints.independent(constraints.real, depth) if depth else constraints.real
+
+
+class _Annotate(Messenger):
+    """Adds to each site's ``infer``, which `numpyro.deterministic` has no argument for."""
+
+    def __init__(self, notes: Mapping[str, Options]) -> None:
+        super().__init__()
+        self._notes = notes
+
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] in ("sample", "deterministic") and msg["name"] in self._notes:
+            msg["infer"] = {**msg.get("infer", {}), **self._notes[msg["name"]]}

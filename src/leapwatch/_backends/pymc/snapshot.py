@@ -1,0 +1,60 @@
+"""A PyMC model with what can change in it held still: its data, labels and starting point."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pymc as pm
+from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
+from pytensor.compile import SharedVariable
+from pytensor.graph import ancestors
+from pytensor.tensor import TensorVariable
+
+from leapwatch._backends.pymc.graph import plain_python
+from leapwatch._model.translated import Annotations
+from leapwatch._report.phrases import quoted
+
+
+class Snapshot(NamedTuple):
+    """All that a translation is made from.
+
+    Attributes:
+        data: The value of each shared variable.
+        starts: Each free variable's initial value, in unconstrained space.
+        shifts: By free variable, what to take off its draws. No prior may depend on such a one.
+        hidden: Deterministics to leave out.
+    """
+
+    model: pm.Model
+    data: dict[TensorVariable, np.ndarray]
+    starts: dict[str, np.ndarray]
+    annotations: Annotations
+    shifts: Mapping[str, TensorVariable] = {}
+    hidden: tuple[str, ...] = ()
+
+
+def take_snapshot(model: pm.Model) -> Snapshot:
+    if not model.free_RVs:
+        raise ValueError("The model has no free variable, so there is nothing to sample.")
+    if discrete := [rv.name for rv in model.free_RVs if np.dtype(rv.dtype).kind != "f"]:
+        raise ValueError(
+            f"NUTS cannot sample the discrete {quoted(discrete)}. Sum discrete variables out, as "
+            "pm.Mixture and pymc_extras.marginalize do, and drop the missing values of discrete "
+            "observations."
+        )
+    with plain_python():
+        point = model.initial_point(random_seed=0)
+        groups = {"observed_data": find_observations(model), "constant_data": find_constants(model)}
+    starts = {rv.name: point[model.rvs_to_values[rv].name] for rv in model.free_RVs}
+    declared = [*model.named_vars.values(), *map(model.rvs_to_values.get, model.observed_RVs)]
+    data = {
+        variable: variable.get_value()
+        for variable in ancestors(declared)
+        if isinstance(variable, SharedVariable) and hasattr(variable, "dtype")
+    }
+    coords, dims = coords_and_dims_for_inferencedata(model)
+    dims = {
+        name: [dim or f"{name}_dim_{i}" for i, dim in enumerate(own)] for name, own in dims.items()
+    }
+    arrays = {group: {k: np.array(v) for k, v in own.items()} for group, own in groups.items()}
+    return Snapshot(model, data, starts, Annotations(dims, coords, arrays))
