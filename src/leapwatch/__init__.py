@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from leapwatch._check.api import check
     from leapwatch._compare.api import compare
     from leapwatch._diagnose.api import diagnose, gradient_summary
+    from leapwatch._page.api import save_report
     from leapwatch._plots.api import (
         plot_gradient_norm,
         plot_gradients,
@@ -46,6 +47,7 @@ _ON_DEMAND = {
     "plot_trajectory": "_plots.api",
     "replay": "_replay.api",
     "run_blackjax": "_sampling.blackjax",
+    "save_report": "_page.api",
     "tune": "_tune.api",
 }
 
@@ -73,6 +75,7 @@ __all__ = [
     "plot_trajectory",
     "replay",
     "run_blackjax",
+    "save_report",
     "timed",
     "timed_density",
     "to_arviz",

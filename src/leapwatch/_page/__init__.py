@@ -1,0 +1,1 @@
+"""A report as one HTML file. ``document`` lays it out, and ``pictures`` draws each finding."""
