@@ -1,0 +1,1 @@
+"""The ``leapwatch`` command: ``main`` runs it, and ``progress`` says how far a live run is."""

@@ -1,0 +1,113 @@
+"""The command's arguments, its two subcommands and its exit status."""
+
+import argparse
+import dataclasses
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from leapwatch._arguments import local_path
+from leapwatch._cli.progress import progress_lines
+from leapwatch._diagnose.api import read_and_diagnose
+from leapwatch._page.api import page_path, write_page
+from leapwatch._report.report import report_text
+from leapwatch._report.text import encodable, printable
+
+_BY_TRUST = {True: 0, False: 1, None: 3}
+_FAILED, _DISAGREE, _INTERRUPTED = 2, 4, 130
+_STATUSES = """exit status:
+  0  the draws can be trusted, however slowly they came
+  1  they cannot be trusted
+  2  no verdict: a file could not be read or written, or the arguments are wrong
+  3  there is too little to judge by
+  4  compare only: each run can be trusted, but their posteriors differ
+"""
+_SOURCES = "a netCDF file, a zarr trace, a checkpoint, or a CSV file of CmdStan's or their folder"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    options = _parser().parse_args(arguments)
+    with warnings.catch_warnings():
+        # The libraries' notices to programmers mean nothing to someone at a shell.
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("default", UserWarning)
+        warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
+        try:
+            return options.run(options)
+        except (OSError, ValueError, ImportError) as error:
+            _complain(" ".join([str(error), *getattr(error, "__notes__", ())]))
+        except KeyboardInterrupt:
+            return _INTERRUPTED
+        except Exception:
+            # Python's own status for a crash is 1, which would read as a verdict.
+            traceback.print_exc()
+    return _FAILED
+
+
+def _parser() -> argparse.ArgumentParser:
+    layout = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        "leapwatch",
+        description="Is it my code or my posterior's geometry? Examine stored MCMC runs.",
+        epilog=_STATUSES,
+        formatter_class=layout,
+    )
+    parser.add_argument("--version", action="version", version=f"leapwatch {version('leapwatch')}")
+    commands = parser.add_subparsers(required=True, dest="command")
+
+    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name, help=purpose, description=purpose, epilog=_STATUSES, formatter_class=layout
+        )
+
+    one = command("diagnose", "say whether a run can be trusted, and what to change")
+    one.add_argument("paths", nargs="+", metavar="PATH", help=f"{_SOURCES}; or one run's CSV files")
+    one.add_argument("--json", action="store_true", help="print the report as JSON")
+    one.add_argument("--html", metavar="FILE", help="also write it, with plots, as one HTML file")
+    one.set_defaults(run=_diagnose)
+    many = command("compare", "say which run is quicker, and whether the posteriors agree")
+    many.add_argument("first", metavar="PATH", help=f"the run to compare with: {_SOURCES}")
+    many.add_argument("others", nargs="+", metavar="PATH", help="the other runs, one path each")
+    many.set_defaults(run=_compare)
+    return parser
+
+
+def _diagnose(options: argparse.Namespace) -> int:
+    page = None if options.html is None else page_path(options.html)
+    paths = options.paths
+    try:
+        groups, report = read_and_diagnose(paths, progress_bar=True)
+    except ValueError as error:
+        # What is wrong inside a trace is said without its path, which a loop over files needs.
+        if len(paths) == 1 and local_path(paths[0]).name not in str(error):
+            error.add_note(f"This is {paths[0]}.")
+        raise
+    progress = progress_lines(local_path(paths[0]), groups["posterior"].attrs)
+    report = dataclasses.replace(report, summary=(*report.summary, *progress))
+    print(report.to_json() if options.json else report_text(report))
+    if page:
+        write_page(page, groups, report)
+    return _BY_TRUST[report.trustworthy]
+
+
+def _compare(options: argparse.Namespace) -> int:
+    # It imports ArviZ, which --help should not wait for.
+    from leapwatch._compare.api import compare
+
+    paths = [options.first, *options.others]
+    if len(set(paths)) < len(paths):
+        raise ValueError(f"{max(paths, key=paths.count)} is given twice. Give each run once.")
+    table = compare({path: path for path in paths})
+    print(table)
+    for trust in (False, None):
+        if trust in table["trustworthy"].tolist():
+            return _BY_TRUST[trust]
+    return _DISAGREE if False in table["agrees"].tolist() else _BY_TRUST[True]
+
+
+def _complain(message: str) -> None:
+    line = printable(" ".join(message.split()))
+    print(encodable(f"leapwatch: {line}", sys.stderr), file=sys.stderr)
