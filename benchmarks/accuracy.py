@@ -7,11 +7,11 @@ import sys
 
 import jax
 from numpyro.infer import NUTS
-from timing import against_bare_loop, sized_for_comparison
 
 import leapwatch as lw
 from benchmarks.harness import paired_ratio, unseen_terminal
 from benchmarks.posteriors import NAMES, load
+from benchmarks.timing import against_bare_loop, sized_for_comparison
 from benchmarks.workloads import KEY, BareLoop
 
 MAX_ERROR, MAX_OVERHEAD = 0.25, 1.05

@@ -24,8 +24,8 @@ from benchmarks.workloads import KEY, wide
 from leapwatch._compat.jax import enable_x64
 from leapwatch._sampling import watcher
 from leapwatch._timing.forecast import Forecast
-from tests.models import slow
-from tests.models.diagnose import HEALTHY, Case, mixed_units, noise
+from tests.models import noise, slow
+from tests.models.diagnose import HEALTHY, Case, mixed_units
 
 SIZES = {"num_warmup": 500, "num_samples": 250, "num_chains": 2}
 

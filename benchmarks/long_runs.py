@@ -96,6 +96,8 @@ def checkpoints(table):
 
 
 def interrupts(table):
+    # A shell starts its background jobs with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     args = recursion_data(SERIES)
     for method in ("parallel", "sequential", "vectorized"):
         sent = []

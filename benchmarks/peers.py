@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 
-from benchmarks.harness import Table, paired_ratio, pseudo_terminal
+from benchmarks.harness import Table, heading, markdown, paired_ratio, pseudo_terminal
 from benchmarks.peer_native import FOLDERS
 from benchmarks.posteriors import NAMES
 
@@ -60,16 +60,6 @@ def fresh(contestant, posterior, task, cache=None):
         (start, first), (end, last) = counts[0], counts[-1]
         result["figure"] = (1 / float(rate)) / ((end - start) / (last - first))
     return result
-
-
-def markdown(*cells):
-    print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def heading(title, *columns):
-    print(f"\n{title}\n")
-    markdown(*columns)
-    print("|---" * len(columns) + "|")
 
 
 def race(title, contestants, chains, cell):

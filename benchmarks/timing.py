@@ -171,10 +171,14 @@ def wrapper(table):
         with_wrapper, without = (
             plain_run(each, args, mcmc.post_warmup_state, iterations) for each in (wrapped, model)
         )
-        rows = []
+        rows, before = [], lw.Estimate(0, 0, 0, True)
         for results in in_turn(with_wrapper, without, PAIRS):
             slowed, truth = (taken / count for taken, count in results)
-            rows.append((truth, wrapped.timing.gradient.seconds / truth, slowed / truth))
+            # The figure is a total over all runs of one program, and a pair needs its own run's.
+            after = wrapped.timing.gradient
+            added = after.seconds * after.count - before.seconds * before.count
+            rows.append((truth, added / (after.count - before.count) / truth, slowed / truth))
+            before = after
         truth, reported, time_ratio = map(statistics.median, zip(*rows, strict=True))
         label = f"wrapper in plain MCMC, {lw.Estimate(truth, 0, 0, True)} gradient"
         table.row(f"{label}: reported ÷ true", reported, low, high)
