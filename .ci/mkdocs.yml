@@ -21,8 +21,16 @@ nav:
       - check.md
       - benchmark.md
       - diagnose.md
+      - findings.md
       - replay.md
       - plots.md
+  - Curing it:
+      - tune.md
+      - compare.md
+  - Other tools:
+      - pymc.md
+      - other-samplers.md
+      - command.md
   - Background:
       - timing.md
       - measurements.md

@@ -1,6 +1,7 @@
 """Every example, and every code block of the README and the docs, runs."""
 
 import re
+import shlex
 import subprocess
 import sys
 
@@ -20,16 +21,30 @@ def blocks(page, language):
     return [code for kind, code in found if kind == language]
 
 
+def commands(page):
+    lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def is_ours(words):
+    return words[0] == "leapwatch"
+
+
 def run(script, folder):
     done = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path):
+def test_a_pages_python_runs_from_top_to_bottom_and_then_its_commands(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(blocks(page, "python")), encoding="utf-8")
     run(script, tmp_path)
+    for words in filter(is_ours, commands(page)):
+        done = subprocess.run([sys.executable, "-m", *words], cwd=tmp_path, capture_output=True)
+        # Any status but 2 is a verdict.
+        assert done.returncode != 2, done.stderr
+        assert done.stdout
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda p: p.name)
@@ -40,9 +55,9 @@ def test_an_example_runs_and_any_trace_that_it_saves_holds_gradients(example, tm
     assert all(trace.gradients.data_vars for trace in saved)
 
 
-def test_the_only_shell_commands_are_the_two_that_ci_runs():
-    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
-    assert [line.partition("#")[0].strip() for line in lines] == [
+def test_the_only_other_shell_commands_are_the_two_that_ci_runs():
+    assert all(blocks(page, "python") for page in PAGES if any(map(is_ours, commands(page))))
+    assert [" ".join(w) for page in PAGES for w in commands(page) if not is_ours(w)] == [
         ".ci/with-venv python examples/eight_schools.py",
         ".ci/with-venv pytest",
     ]
