@@ -45,15 +45,10 @@ def _route(dialect: Dialect) -> str:
     return f"For gradients, {dialect.gradients}."
 
 
-def lacks_gradients(run: Run) -> bool:
-    """Whether the sampler may have had gradients, and the run has not."""
-    return run.may_be_hamiltonian and not run.gradient_sites
-
-
 def is_partial(run: Run) -> bool:
     """Whether a fault of the sampler's could have left no sign in what the run holds."""
     is_short = run.length < FEWEST_FOR_GEOMETRY
-    return is_short or lacks_gradients(run) or bool(_missing_statistics(run))
+    return is_short or run.lacks_gradients or bool(_missing_statistics(run))
 
 
 def _time(run: Run) -> list[str]:
@@ -87,7 +82,6 @@ def _missing_statistics(run: Run) -> list[str]:
     if not run.may_be_hamiltonian:
         return ["gradient counts"] * bool(run.gradient_sites and run.gradient_count is None)
     missing = [words for name, words in _STATISTICS.items() if name not in run.stats]
-    has_trees = not str(run.settings.get("sampler", "")).lower().endswith("hmc")
     return missing + ["the limit on tree depth"] * (
-        has_trees and "reached_max_treedepth" not in run.stats
+        run.may_be_nuts and "reached_max_treedepth" not in run.stats
     )

@@ -6,7 +6,7 @@ import numpy as np
 
 from leapwatch._benchmark.operations import slow_operation
 from leapwatch._diagnose.evidence import SampledDensity
-from leapwatch._diagnose.gaps import is_partial, lacks_gradients, not_looked_at
+from leapwatch._diagnose.gaps import is_partial, not_looked_at
 from leapwatch._diagnose.outlook import Outlook
 from leapwatch._driver.recording import FEWEST_FOR_GEOMETRY
 from leapwatch._geometry.divergences import hits_a_wall
@@ -80,7 +80,7 @@ def write_report(
     trustworthy = False if found.doubts else True if judged else None
     lines = [
         _TRUST[trustworthy]
-        + ", as far as can be told without gradients" * bool(trustworthy and lacks_gradients(run))
+        + ", as far as can be told without gradients" * bool(trustworthy and run.lacks_gradients)
         + f": {'; '.join(found.doubts[:_MOST_DOUBTS])}" * bool(found.doubts)
         + ".",
         _time_line(run),
@@ -137,7 +137,7 @@ def _bottleneck(
     count = run.gradient_count
     many = count and count / found.ess > _MANY_GRADIENTS * run.thinning * run.layout.size**0.25
     is_long = running >= _LONG_SECONDS and timing.iteration is not None
-    if many and (is_long or not timing.iteration or lacks_gradients(run)):
+    if many and (is_long or not timing.iteration or run.lacks_gradients):
         bottleneck: Bottleneck = "geometry" if is_long else None
         return Verdict(bottleneck, "Each effective draw takes many gradients; cause unknown.")
     if not timing.iteration:
@@ -169,9 +169,9 @@ def _code_or_sampler(run: Run, model: SampledDensity | None, only_with_cure: boo
     rows = model.operations(alone) if model else []
     finding = None if only_with_cure and not (rows and rows[0].advice) else slow_operation(rows)
     geometry = "the geometry is good"
-    if lacks_gradients(run):
+    if run.lacks_gradients:
         geometry = "an effective draw takes few of them"
-    reason = f"{fact}, and {geometry}. " + f"{run.language.profile} shows where it goes."
+    reason = f"{fact}, and {geometry}. {run.language.profile} shows where it goes."
     return Verdict("code", reason, finding)
 
 

@@ -119,9 +119,9 @@ def _advice(
     if cause:
         return f"{fact}Cure the {cause.kind} finding first.", {}
     target = float(run.settings.get("target_accept_prob", 0.8))
+    name, higher = run.dialect.acceptance, 0.99 if target < 0.99 else 0.999
     if not replayed and run.dialect.is_foreign:
-        shorter = run.dialect.setting(run.dialect.acceptance, 0.99 if target < 0.99 else 0.999)
-        cure = f"try {shorter}" if target < 0.999 else "reparameterise"
+        cure = f"try {run.dialect.setting(name, higher)}" if target < 0.999 else "reparameterise"
         return (
             "The draws do not tell a step that is too long from a NaN in the model. If the density "
             f"is finite and smooth there, {cure}."
@@ -133,7 +133,6 @@ def _advice(
         ), {}
     if target >= 0.999:
         return f"{fact}Steps are already short: soften that slope, or reparameterise.", {}
-    name, higher = run.dialect.acceptance, 0.99 if target < 0.99 else 0.999
     # Heavy tails diverge at any step size, so the smallest steps would only cost time.
     higher = 0.95 if gently and target < 0.94 else higher
     fix: Options = {name: higher} | ({"adapt_step_size": True} if run.dialect is NUMPYRO else {})

@@ -110,6 +110,16 @@ class Run:
         kind = str(self.settings.get("sampler", "")).rpartition(".")[2].lower()
         return kind in ("", "nuts", "hmc", "numpyro", "blackjax", "nutpie")
 
+    @property
+    def may_be_nuts(self) -> bool:
+        is_hmc = str(self.settings.get("sampler", "")).lower().endswith("hmc")
+        return self.may_be_hamiltonian and not is_hmc
+
+    @property
+    def lacks_gradients(self) -> bool:
+        """Whether the sampler may have had gradients, and the run has not."""
+        return self.may_be_hamiltonian and not self.gradient_sites
+
     @cached_property
     def gradient_sites(self) -> list[str]:
         return list(dict.fromkeys(self.layout.owners[: self.g.shape[2]]))

@@ -28,9 +28,8 @@ def _at_limit(run: Run) -> np.ndarray:
     """Where the trace does not say, the fullest trees, if they reach every library's default."""
     if "reached_max_treedepth" in run.stats:
         return run.stats["reached_max_treedepth"]
-    sampler = str(run.settings.get("sampler", "")).lower()
     is_counted = run.stats.keys() & {"tree_depth", "n_steps"} and run.length
-    if not is_counted or not run.may_be_hamiltonian or sampler.endswith("hmc"):
+    if not is_counted or not run.may_be_nuts:
         return np.zeros(1, bool)
     depths = _depths(run)
     limit = int(run.settings.get("max_tree_depth", max(depths.max(), _DEFAULT_DEPTH)))
@@ -86,8 +85,9 @@ def poor_mixing(run: Run, mixing: Mixing) -> Finding | None:
     # The ESS of a short run is rough, hence twice the shortfall.
     times = max(math.ceil(2 * mixing.least_ess / np.fmax(ess, 1)), 2)
     count = int(poor.sum())
-    is_blind = run.may_be_hamiltonian and not run.gradient_sites
-    cause = ": a run with gradients may show it. Failing that, run" if is_blind else ". Run"
+    cause = ". Run"
+    if run.lacks_gradients:
+        cause = ": a run with gradients may show it. Failing that, run"
     message = (
         f"{run.layout.label(column)} has a {mixing.kind(column)} ESS of {rounded(ess)} (at least "
         f"{rounded(mixing.least_ess)} is needed) and R-hat {rhat_text(rhat)}"
