@@ -292,7 +292,7 @@ def test_what_a_plot_lacks_is_named(mcmc, trace, groups):
 
 
 @pytest.mark.parametrize("plot", [plot_timing, plot_gradients, plot_gradient_norm, plot_trajectory])
-def test_missing_matplotlib_names_the_extra(monkeypatch, trace, plot):
+def test_missing_matplotlib_says_how_to_install_it(monkeypatch, trace, plot):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match="pip install matplotlib"):
         plot(trace)

@@ -1,7 +1,6 @@
 """`save_report`. matplotlib and ArviZ are imported only when it is called."""
 
 import os
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from leapwatch._arguments import local_path
 from leapwatch._diagnose.api import read_and_diagnose
+from leapwatch._plots.api import require_matplotlib
 from leapwatch._report.report import Report
 
 if TYPE_CHECKING:
@@ -43,11 +43,7 @@ def page_path(path: str | os.PathLike[str]) -> Path:
         raise ValueError(f"The report's name must end in .html, and {path} does not.")
     if not file.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {file.parent} for the report. Make it first.")
-    if not find_spec("matplotlib"):
-        raise ImportError(
-            "The report's plots need matplotlib, which is not installed. "
-            "Run: pip install matplotlib"
-        )
+    require_matplotlib()
     return file
 
 

@@ -24,7 +24,7 @@ def plot_timing(run: object, *, coords: Mapping[str, object] | None = None) -> "
     Returns:
         The matplotlib figure.
     """
-    _require_matplotlib()
+    require_matplotlib()
     from leapwatch._plots.phases import stretches
     from leapwatch._plots.timing import draw_timing
     from leapwatch._trace.attributes import read_timing
@@ -67,7 +67,7 @@ def plot_gradients(
     Returns:
         The matplotlib figure.
     """
-    _require_matplotlib()
+    require_matplotlib()
     from leapwatch._plots import blame
     from leapwatch._plots.gradients import draw_gradients
     from leapwatch._trace import selection
@@ -110,7 +110,7 @@ def plot_gradient_norm(
     Returns:
         The matplotlib figure.
     """
-    _require_matplotlib()
+    require_matplotlib()
     from leapwatch._plots.gradient_norm import draw_gradient_norm, norm_over
     from leapwatch._plots.phases import stretches
     from leapwatch._trace import selection
@@ -160,7 +160,7 @@ def plot_trajectory(
     Returns:
         The matplotlib figure.
     """
-    _require_matplotlib()
+    require_matplotlib()
     from leapwatch._plots.trajectory import draw_trajectory
     from leapwatch._trace import selection
 
@@ -180,7 +180,7 @@ def plot_trajectory(
     return draw_trajectory(position, stats, path.attrs, panels, note)
 
 
-def _require_matplotlib() -> None:
+def require_matplotlib() -> None:
     try:
         import matplotlib  # noqa: F401
     except ImportError as error:
