@@ -12,7 +12,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from numpyro import infer
 
 import leapwatch as lw
@@ -46,7 +46,7 @@ def stock_run(model, args, state, iterations, bar, chains):
     mcmc.post_warmup_state = state
     if chains > 1:
         state = state._replace(rng_key=None)
-        mcmc.post_warmup_state = jax.tree.map(lambda x: np.stack([x] * chains), state)
+        mcmc.post_warmup_state = jax.tree.map(lambda x: jnp.stack([x] * chains), state)
 
     def run():
         return seconds(lambda: (mcmc.run(KEY, *args), jax.block_until_ready(mcmc.last_state)))
