@@ -50,6 +50,10 @@ def a_wrapped_model_is_timed_under_numpyros_pmap():
     mcmc.run(KEY)
     jax.block_until_ready(mcmc.get_samples())
     assert abs(wrapped.timing.gradient.count - 4 * 50 * 5) < 30, wrapped.timing
+    mcmc = infer.MCMC(infer.NUTS(wrapped), num_chains=4, **SIZES | {"num_warmup": 0})
+    mcmc.run(KEY, extra_fields=["num_steps"])
+    steps = mcmc.get_extra_fields()["num_steps"].mean()
+    assert abs(wrapped.timing.gradients_per_iteration / steps - 1) < 0.1, (wrapped.timing, steps)
 
 
 def xlas_threads_keep_their_python_state_between_ticks():

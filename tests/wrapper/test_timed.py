@@ -254,6 +254,37 @@ def test_a_kernel_gives_a_true_figure_in_one_program_or_stepped_from_python(
     assert not wrapped.timing.gradient.is_upper_bound
 
 
+@pytest.mark.usefixtures("numpyros_bar")
+@pytest.mark.parametrize("bar", [False, True])
+@pytest.mark.parametrize("method", ["sequential", "vectorized"])
+def test_nuts_is_timed_truly_by_a_tick_or_two_an_iteration(bar, method, fake_clock, monkeypatch):
+    class Pausing(infer.NUTS):
+        def get_diagnostics_str(self, state):
+            text = super().get_diagnostics_str(state)
+            fake_clock.advance(5e-3)
+            return text
+
+    def costly(x):
+        jax.debug.callback(lambda _: fake_clock.advance(1e-3), x[0])
+        return bowl(x)
+
+    monkeypatch.setattr(tap, "_floor", lambda: 1e-4)
+    wrapped = lw.timed_density(costly, progress_bar=False)
+    kernel = Pausing(potential_fn=wrapped, step_size=0.25, adapt_step_size=False)
+    options = {"num_chains": 2, "chain_method": method, "progress_bar": bar}
+    mcmc = infer.MCMC(kernel, num_warmup=0, num_samples=100, **options)
+    mcmc.run(KEY, init_params=jnp.stack([X, -X]), extra_fields=["num_steps"])
+    steps, timing = np.asarray(mcmc.get_extra_fields()["num_steps"]), wrapped.timing
+    if method == "vectorized":
+        assert timing.gradient.is_upper_bound
+        assert timing.iteration.seconds >= 1e-3 * steps.mean()
+        return
+    # A tick at every gradient would cost a tenth, and make the figure a bound.
+    assert not timing.gradient.is_upper_bound
+    assert timing.gradient.seconds == pytest.approx(1e-3, rel=0.02)
+    assert timing.iteration.seconds == pytest.approx(1e-3 * steps.mean(), rel=0.03)
+
+
 def test_it_stays_an_ordinary_model():
     wrapped = lw.timed(normal)
     assert_identical(*(infer.Predictive(m, num_samples=3)(KEY) for m in (wrapped, normal)))

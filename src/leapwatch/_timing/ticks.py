@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from leapwatch._timing import clock
 from leapwatch._timing.meter import pool_rates
 from leapwatch._timing.running import DECAY, RunningEstimate, pool
@@ -39,7 +41,7 @@ class Source:
         in_loop: Whether it is in a compiled loop. Elsewhere every interval holds some Python.
         floor: What a tick costs.
         stepped: Whether Python starts each iteration of the sampler.
-        marked: Whether the program also calls `Ticks.mark` between its iterations.
+        marked: Whether the program also tells where its iterations begin.
     """
 
     unit: Unit
@@ -57,7 +59,7 @@ class _Rounds:
         self.usual = float("inf")
         self._size = 1
         self._count, self._seconds, self._overhead = 0, 0.0, 0.0
-        self._doubtful: list[float] = []
+        self._doubtful: list[tuple[int, float]] = []
 
     def add(self, count: int, seconds: float, overhead: float, doubtful: bool) -> bool:
         """Take in one interval, and say whether it completed a round.
@@ -69,7 +71,7 @@ class _Rounds:
         self._seconds += seconds
         self._overhead += overhead
         if doubtful:
-            self._doubtful.append(seconds)
+            self._doubtful.append((count, seconds))
         if self._count < self._size and self._seconds < _ROUND_SECONDS:
             return False
         self._size = 2 * self._count
@@ -78,8 +80,9 @@ class _Rounds:
 
     def flush(self) -> None:
         if self._count:
-            limit = _SPIKE_FACTOR * statistics.median_low(self._doubtful or [0.0])
-            spikes = sum(seconds - limit for seconds in self._doubtful if seconds > limit)
+            rates = [seconds / count for count, seconds in self._doubtful]
+            limit = _SPIKE_FACTOR * statistics.median_low(rates or [0.0])
+            spikes = sum(max(seconds - limit * count, 0.0) for count, seconds in self._doubtful)
             for estimate in (self.recent, self.total):
                 estimate.add(self._count, self._seconds, self._overhead + spikes)
             self.usual = self._seconds / self._count
@@ -95,18 +98,24 @@ class _Stream:
         self.source: Source | None = None
         self.time, self.count, self.events = 0.0, 0, 0
         self.at_mark = self._paused = False
+        # The leapfrog step of the last tick that told it, and the steps since the tick before.
+        self.step, self.span = 0, 1
         self._iterations = self._steps = 0
         self._recent_iterations = self._recent_steps = 0.0
 
     def close_interval(self, source: Source, now: float, events: int) -> bool:
         """Time the evaluations of the last tick, and say whether that completed a round."""
-        last, count, seconds = self.source, self.count, now - self.time
-        crossed, self.at_mark = self.at_mark, False
+        last, seconds = self.source, now - self.time
+        crossed, span, self.at_mark, self.span = self.at_mark, self.span, False, 1
+        if span <= 0:
+            # A new chain has begun.
+            return False
+        count = self.count * span
         if source.marked:
             self._iterations += crossed
-            self._steps += 1
+            self._steps += span
             self._recent_iterations += crossed
-            self._recent_steps += 1
+            self._recent_steps += span
         if last is None or last.in_loop != source.in_loop or self.events != events:
             return False
         through_python = last.stepped and (crossed or not last.marked)
@@ -117,9 +126,9 @@ class _Stream:
         if skip:
             return False
         overhead = last.floor + through_python * _PYTHON_SECONDS
-        if last.marked and count > 1:
+        if last.marked and self.count > 1:
             # Of vectorized chains, all but one may be computing a gradient only to throw it away.
-            overhead = seconds = seconds * count
+            overhead = seconds = seconds * self.count
         elif not last.in_loop or last.unit != source.unit:
             overhead = seconds
         return rounds.add(count, seconds, overhead, crossed or not last.marked)
@@ -137,7 +146,8 @@ class _Stream:
         steps = self._steps / self._iterations
         if not totals and self._recent_iterations >= 1:
             steps = self._recent_steps / self._recent_iterations
-        gradient = pool([gradient, across]) if steps < _FEWEST_STEPS else gradient
+        if steps < _FEWEST_STEPS or gradient is None:
+            gradient = pool([gradient, across])
         iteration = gradient and replace(
             gradient,
             seconds=gradient.seconds * steps,
@@ -169,6 +179,22 @@ class Ticks:
         """Note that the next tick is the first of an iteration."""
         with self._lock:
             self._stream(device).at_mark = True
+
+    def step(self, source: Source, told: np.ndarray, device: int = 0) -> None:
+        """Tick at a leapfrog step of which the program tells the number.
+
+        At an iteration's first step, ``told`` is minus the length of the iteration before.
+        Vectorized chains each tell their own, and if Python steps them they call at every step.
+        """
+        with self._lock:
+            stream = self._stream(device)
+            if told.ndim and source.stepped:
+                stream.at_mark = bool(np.all(told <= 0))
+            else:
+                step = int(min(told.flat))
+                stream.at_mark, stream.span = step <= 0, abs(step) - stream.step
+                stream.step = max(step, 0)
+        self.tick(source, told.size, device)
 
     def tick(self, source: Source, count: int = 1, device: int = 0) -> None:
         """Note that ``count`` evaluations start now, and time those of the tick before."""

@@ -1,15 +1,21 @@
 """A call from a running program to the host, at the least cost that JAX allows."""
 
 import ctypes
+import math
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, partial_eval
+
+from leapwatch._compat.callers import device_axes
+
+Call = Callable[[jax.Array], None]
 
 _thread = threading.local()
 
@@ -19,20 +25,32 @@ def call_host(tick: Callable[[int, int], None], x: jax.Array, *, declare: bool) 
 
     With ``declare``, JAX always learns of the call as an effect, at the cost that is told below.
     """
+    _emit(lambda device: _callback(lambda x: tick(math.prod(x.shape), device)), x, declare)
 
-    def on_device(device: int) -> Callable[[jax.Array], None]:
-        def callback(context: Any, out: Any, batch: Any) -> None:
-            _keep_thread_state()
-            tick(int(np.prod(batch.shape)) if batch.shape else 1, device)
 
-        call = buffer_callback(callback, (), has_side_effect=True, vmap_method="expand_dims")
-        return lambda x: call(x) and None
+def send_to_host(receive: Callable[[np.ndarray, int], None], x: jax.Array) -> None:
+    """On a CPU, call ``receive(x, device)`` at run time, unless ``x`` is a lone NaN."""
 
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.manual_axes:
-        devices = int(np.prod([mesh.shape[axis] for axis in mesh.manual_axes]))
-        index = jax.lax.axis_index(mesh.manual_axes)
-        jax.lax.switch(index, [on_device(device) for device in range(devices)], x)
+    def on_device(device: int) -> Call:
+        call = _callback(lambda x: receive(np.asarray(x), device))
+        return lambda x: call(x) if x.ndim else jax.lax.cond(jnp.isnan(x), lambda _: None, call, x)
+
+    _emit(on_device, x, declare=False)
+
+
+def _callback(receive: Callable[[Any], None]) -> Call:
+    def callback(context: Any, out: Any, batch: Any) -> None:
+        _keep_thread_state()
+        receive(batch)
+
+    call = buffer_callback(callback, (), has_side_effect=True, vmap_method="expand_dims")
+    return lambda x: call(x) or None
+
+
+def _emit(on_device: Callable[[int], Call], x: jax.Array, declare: bool) -> None:
+    if axes := device_axes():
+        devices = range(jax.lax.axis_size(axes))
+        jax.lax.switch(jax.lax.axis_index(axes), [on_device(device) for device in devices], x)
     elif declare or not _is_synchronous():
         on_device(0)(x)
     else:
@@ -60,7 +78,7 @@ def _keep_thread_state() -> None:
         ctypes.pythonapi.PyGILState_Ensure()
 
 
-def _run(x: jax.Array, *, call: Callable[[jax.Array], None]) -> list[jax.Array]:
+def _run(x: jax.Array, *, call: Call) -> list[jax.Array]:
     call(x)
     return []
 

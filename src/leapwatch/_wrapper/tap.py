@@ -14,9 +14,12 @@ from leapwatch._timing import clock
 from leapwatch._timing.ticks import Compilations, Source, Ticks
 from leapwatch._timing.timing import Unit
 from leapwatch._types import PyTree
-from leapwatch._wrapper.host_call import call_host, keep
+from leapwatch._wrapper.host_call import call_host, keep, send_to_host
 
 _FLOOR_TICKS = 300
+# A model's own work pushes Python out of the caches, and a tick then took up to this much longer.
+_COLD_FACTOR = 3
+_MOST_STEPS_UNSEEN = 16
 
 
 @functools.cache
@@ -69,8 +72,10 @@ class Tap:
                 ticks.tick(Source(unit, in_loop=False, floor=0.0))
                 return
             ticks.traced(restarts=not in_run)
-            marked = unit == "gradient" and not returned and self._mark_iteration()
-            source = Source(unit, in_loop, _floor(), stepped, marked)
+            in_kernel = unit == "gradient" and not returned
+            if in_kernel and self._follow_tree(stepped):
+                return
+            source = Source(unit, in_loop, _floor(), stepped, in_kernel and self._mark_iteration())
             # If we have returned, JAX is differentiating a finished trace, as in grad(jit(f)). It
             # would then be free to prune or to repeat a call that it does not know to be an effect.
             call_host(functools.partial(ticks.tick, source), x, declare=returned)
@@ -91,6 +96,26 @@ class Tap:
         keep(probe(sum(leaf[(0,) * leaf.ndim].astype(float) for leaf in leaves)))
         returned = True
 
+    def _follow_tree(self, stepped: bool) -> bool:
+        """NumPyro's NUTS counts its own steps, so there a tick or two an iteration are enough."""
+        around = surroundings()
+        if not around.progress or jax.default_backend() != "cpu":
+            return False
+        if not self._is_new("iteration", around.iteration):
+            return True
+        in_subtree, before_subtree, in_last_iteration = around.progress
+        source = Source("gradient", True, _floor(), stepped, marked=True)
+        # A call within the tree stops XLA from making one kernel of it, so it is there only to
+        # leave out Python. That runs after the last step, which is likely to be where it last was.
+        with beside(in_subtree if stepped else around.iteration):
+            told = -1.0 * in_last_iteration
+            if stepped:
+                step = before_subtree + in_subtree
+                is_due = (step % _MOST_STEPS_UNSEEN == 0) | (step == in_last_iteration - 1)
+                told = jnp.where(is_due, jnp.where(step > 0, step, told), jnp.nan)
+            send_to_host(functools.partial(self._ticks.step, source), told)
+        return True
+
     def _mark_iteration(self) -> bool:
         """Inside a known kernel, call the host once an iteration, outside the leapfrog loop."""
         iteration = surroundings().iteration
@@ -108,7 +133,7 @@ class Tap:
 
 @functools.cache
 def _floor() -> float:
-    """The seconds that one tick costs, from a loop that does nothing else."""
+    """The seconds that one tick may cost, from a loop that does nothing else."""
 
     def measure() -> float:
         ticks = Ticks(Compilations(), lambda timing: None)
@@ -124,7 +149,7 @@ def _floor() -> float:
             start = clock.now()
             loop(0.0).block_until_ready()
             times.append(clock.now() - start)
-        return min(times) / _FLOOR_TICKS
+        return _COLD_FACTOR * min(times) / _FLOOR_TICKS
 
     # We are called in the middle of a trace, and a new thread is outside it.
     with ThreadPoolExecutor(1) as pool:

@@ -17,7 +17,7 @@ def timed(model: ModelFn | None = None, *, progress_bar: bool = True) -> ModelFn
     """Wrap a NumPyro model so that its gradients are timed under any inference.
 
     It also works as a decorator. The result is an ordinary model with a ``timing`` attribute.
-    Under `MCMC` it costs nothing. In other loops each gradient calls the host, which slows a very
+    Under `MCMC` it costs nothing. In other loops it calls the host, which slows a very
     cheap model; the figure is then marked as an upper bound.
 
     Args:
