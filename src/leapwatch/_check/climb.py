@@ -1,5 +1,7 @@
 """Climbs towards the posterior's mass, where some faults only show."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from leapwatch._check.target import Point, Target
@@ -10,11 +12,14 @@ _KEPT_EVERY = 15
 
 
 def climb(
-    target: Target, start: Point, fixed: int | None = None
+    target: Target,
+    start: Point,
+    fixed: int | None = None,
+    until: Callable[[np.ndarray], bool] = lambda position: False,
 ) -> tuple[list[Point], list[Point]]:
     """Return the best point so far at regular intervals, and the first to have no gradient.
 
-    The coordinate ``fixed`` stays where it is.
+    The coordinate ``fixed`` stays where it is. It ends early where ``until`` holds.
 
     Each coordinate has a step of its own and follows its gradient's sign (Rprop: Riedmiller and
     Braun, 1993). That needs no common scale and no exact values, which the models in doubt lack.
@@ -38,6 +43,8 @@ def climb(
             steps *= np.where(turned | ~turned.any(), _SHRINKAGE, 1)
         if point.value >= best.value:
             best = point
+        if until(best.position):
+            return [*path, best], rough
         if count % _KEPT_EVERY == 0:
             path.append(best)
     return path, rough

@@ -68,9 +68,9 @@ class Target(Model):
 
     def at(self, position: np.ndarray) -> Point:
         position = position.astype(self.dtype, copy=False)
-        gradient, (value, observations_fit, parameters_fit) = self._evaluate(position)
-        fits = bool(observations_fit), bool(parameters_fit)
-        return Point(position, float(value), np.asarray(gradient), *fits)
+        gradient, others = self._evaluate(position)
+        value, *fits = (np.asarray(each).item() for each in others)
+        return Point(position, value, np.asarray(gradient), *fits)
 
     def states(self, position: np.ndarray) -> dict[str, sites.SiteState]:
         """Every site at a position, in the order in which the model runs."""

@@ -37,11 +37,16 @@ def higher_peak(target: Target, x: np.ndarray, apart: int | None) -> tuple[Point
     if target.size > _MOST_SCATTERED or x.shape[0] * x.shape[1] < 10 * target.size:
         return None
     spread = np.atleast_2d(np.cov(x.reshape(-1, target.size), rowvar=False))
+    centre, precision = x.mean((0, 1)), np.linalg.pinv(spread, hermitian=True)
+
+    def is_among_draws(position: np.ndarray) -> bool:
+        return bool((position - centre) @ precision @ (position - centre) < 4 * target.size)
+
     for move in np.random.default_rng(0).normal(size=(_SCATTERED, target.size)):
         if not (start := target.at(ends[0] + move)).smooth:
             continue
         # A spike can be high and yet hold no mass, so its width counts too.
-        if (top := climb(target, start)[0][-1]).value > least and (
+        if (top := climb(target, start, until=is_among_draws)[0][-1]).value > least and (
             fit := newton(target, top.position)
         ):
             wider = (np.linalg.slogdet(fit[1])[1] - np.linalg.slogdet(spread)[1]) / 2
