@@ -20,7 +20,7 @@ from benchmarks.harness import heading, in_turn, markdown, seconds, unseen_termi
 from benchmarks.workloads import KEY, BareLoop, recursion, recursion_data
 
 RUN_SECONDS = 1.5
-GRADIENT_SECONDS = (100e-6, 2e-3)
+GRADIENT_SECONDS = (100e-6, 300e-6, 2e-3)
 WARMUP = 100
 LAYOUTS = [(bar, chains) for bar in (True, False) for chains in (1, 4)]
 
@@ -93,4 +93,4 @@ if __name__ == "__main__":
     heading("A wrapped model under NumPyro's MCMC", "true gradient", "bar", "chains", *figures)
     with unseen_terminal():
         for cost in GRADIENT_SECONDS:
-            rows(data_costing(cost), int(sys.argv[1]) if sys.argv[1:] else 3)
+            rows(data_costing(cost), int(sys.argv[1]) if sys.argv[1:] else 5)

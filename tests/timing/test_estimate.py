@@ -3,6 +3,7 @@
 import math
 import pickle
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -168,6 +169,32 @@ def test_python_between_compiled_iterations_makes_a_cheap_figure_a_bound(
     found = ticks.timing().gradient
     assert found.is_upper_bound == is_bound
     assert (found.seconds > 1.35 * gradient) == is_bound
+
+
+@pytest.mark.parametrize(
+    ("stepped", "gradient", "is_bound"),
+    [(True, 3e-5, True), (True, 2e-4, False), (False, 3e-5, False)],
+)
+def test_a_call_within_the_tree_makes_a_cheap_figure_a_bound_however_seldom_it_is_due(
+    fake_clock, stepped, gradient, is_bound
+):
+    class SlowToRead:
+        def __init__(self, step):
+            self.step = step
+
+        def __array__(self, dtype=None, copy=None):
+            fake_clock.advance(1e-3)
+            return np.array(self.step)
+
+    ticks = Ticks(Compilations(), lambda timing: None)
+    source = Source("gradient", in_loop=True, floor=1e-6, stepped=stepped, marked=True)
+    for _ in range(100):
+        for sent, steps in [(-15, 14), (14, 1)]:
+            ticks.step(source, SlowToRead(sent))
+            fake_clock.advance(steps * gradient)
+    found = ticks.timing().gradient
+    assert found.is_upper_bound == is_bound
+    assert found.seconds == pytest.approx(gradient)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from leapwatch._timing import clock
 from leapwatch._timing.meter import pool_rates
@@ -21,6 +22,8 @@ _PAUSE_SECONDS = 0.02
 _SPIKE_FACTOR = 1.5
 # What Python may take between two iterations. NumPyro's bar takes up to about half of this.
 _PYTHON_SECONDS = 2e-3
+# What a call within NUTS's tree was measured to add to each step at which it is not due.
+_IN_TREE_SECONDS = 10e-6
 # With fewer gradients an iteration, the intervals within iterations are too few to stand for all.
 _FEWEST_STEPS = 2
 
@@ -126,6 +129,7 @@ class _Stream:
         if skip:
             return False
         overhead = last.floor + through_python * _PYTHON_SECONDS
+        overhead += last.stepped * (span - 1) * _IN_TREE_SECONDS
         if last.marked and self.count > 1:
             # Of vectorized chains, all but one may be computing a gradient only to throw it away.
             overhead = seconds = seconds * self.count
@@ -180,12 +184,13 @@ class Ticks:
         with self._lock:
             self._stream(device).at_mark = True
 
-    def step(self, source: Source, told: np.ndarray, device: int = 0) -> None:
+    def step(self, source: Source, sent: ArrayLike, device: int = 0) -> None:
         """Tick at a leapfrog step of which the program tells the number.
 
-        At an iteration's first step, ``told`` is minus the length of the iteration before.
+        At an iteration's first step, ``sent`` is minus the length of the iteration before.
         Vectorized chains each tell their own, and if Python steps them they call at every step.
         """
+        now, told = clock.now(), np.asarray(sent)
         with self._lock:
             stream = self._stream(device)
             if told.ndim and source.stepped:
@@ -194,20 +199,24 @@ class Ticks:
                 step = int(min(told.flat))
                 stream.at_mark, stream.span = step <= 0, abs(step) - stream.step
                 stream.step = max(step, 0)
-        self.tick(source, told.size, device)
+        self._tick(source, told.size, device, now)
 
     def tick(self, source: Source, count: int = 1, device: int = 0) -> None:
         """Note that ``count`` evaluations start now, and time those of the tick before."""
-        now, events = clock.now(), self._compiler.events
+        self._tick(source, count, device, clock.now())
+
+    def _tick(self, source: Source, count: int, device: int, now: float) -> None:
+        events, timing = self._compiler.events, None
         with self._lock:
             stream = self._stream(device)
             round_ended = stream.close_interval(source, now, events)
             stream.source, stream.time, stream.count, stream.events = source, now, count, events
-            if not round_ended:
-                return
-            stream.fade()
-            timing = self._timing(totals=False)
-        self._on_round(timing)
+            if round_ended:
+                stream.fade()
+                timing = self._timing(totals=False)
+        if timing:
+            self._on_round(timing)
+        # Our own work is left out of the next interval.
         stream.time = clock.now()
 
     def add_call(self, seconds: float) -> None:

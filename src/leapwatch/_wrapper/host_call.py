@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, partial_eval
@@ -28,11 +27,11 @@ def call_host(tick: Callable[[int, int], None], x: jax.Array, *, declare: bool) 
     _emit(lambda device: _callback(lambda x: tick(math.prod(x.shape), device)), x, declare)
 
 
-def send_to_host(receive: Callable[[np.ndarray, int], None], x: jax.Array) -> None:
+def send_to_host(receive: Callable[[Any, int], None], x: jax.Array) -> None:
     """On a CPU, call ``receive(x, device)`` at run time, unless ``x`` is a lone NaN."""
 
     def on_device(device: int) -> Call:
-        call = _callback(lambda x: receive(np.asarray(x), device))
+        call = _callback(lambda x: receive(x, device))
         return lambda x: call(x) if x.ndim else jax.lax.cond(jnp.isnan(x), lambda _: None, call, x)
 
     _emit(on_device, x, declare=False)
