@@ -7,6 +7,7 @@ saves those of the other two samplers, which take most of the time, for the next
 """
 
 import argparse
+import contextlib
 import json
 import math
 import subprocess
@@ -32,6 +33,8 @@ from benchmarks.tuning_peers import CHAINS, DRAWS, ESS, WARMUP
 SEEDS = (0, 1, 2)
 # A peer begins no other chain after so many gradients, and no other seed after so many seconds.
 MOST, PATIENCE = 20_000, 60
+# A timed run is given up after so many seconds, and so many more for its imports.
+LONGEST, IMPORTS = 300, 10
 SIZES = {"num_warmup": WARMUP, "num_chains": CHAINS, "progress_bar": False}
 
 
@@ -134,10 +137,14 @@ def sample_once(tool, name, draws, adaptation):
 def wall_time(tool, name, run):
     """With as many draws as that tool was seen to need."""
     draws = math.ceil(DRAWS * ESS / run["ess"] * run["chains"] / CHAINS) if run else 1000
-    words = [tool, name, str(draws), run.get("adaptation", "")]
-    return float(
-        subprocess.check_output([sys.executable, "-m", "benchmarks.tuning", "--once", *words])
-    )
+    command, best = [sys.executable, "-m", "benchmarks.tuning", "--once", tool, name], None
+    # The adaptation that takes fewer gradients can take longer, so nutpie is given both.
+    for adaptation in ("diag", "low_rank") if tool == "nutpie" else ("",):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            words = [*command, str(draws), adaptation]
+            taken = float(subprocess.check_output(words, timeout=(best or LONGEST) + IMPORTS))
+            best = min(best or math.inf, taken)
+    return best or LONGEST
 
 
 def seconds(options):
@@ -149,7 +156,7 @@ def seconds(options):
             wall_time(tool, name, run)
             for tool, run in zip(("numpyro", "nutpie", "tuned"), runs, strict=True)
         ]
-        markdown(name, *(f"{each:.1f}" for each in times))
+        markdown(name, *(f"{'> ' * (each == LONGEST)}{each:.1f}" for each in times))
         rows += [times] * (times[0] >= 60)
     for i, (tool, target) in enumerate((("NumPyro", 10), ("nutpie", 2)) if rows else ()):
         yield (

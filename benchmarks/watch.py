@@ -3,7 +3,8 @@
     python -m benchmarks.watch "examples/funnel.py" "examples/stochastic_volatility.py -n 200" ...
 
 Each argument is a script with its own arguments, such as those in NumPyro's repository. A Bambi
-model is always run too. Each is run under Python, with NumPyro's bar, and under the command.
+model is always run too. Each is run once under Python, with NumPyro's bar, once in `lw.watch`, and
+once under the command, which ends with a diagnosis.
 """
 
 import os
@@ -38,18 +39,25 @@ def returned(code, offset, value):
 sys.monitoring.register_callback(4, sys.monitoring.events.PY_RETURN, returned)
 sys.monitoring.set_events(4, sys.monitoring.events.PY_RETURN)
 """
+IN_BLOCK = """
+import runpy, sys, leapwatch
+del sys.argv[0]
+with leapwatch.watch():
+    runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 BAMBI = """
-import bambi, numpy, pandas
+import sys, bambi, numpy, pandas
 rng = numpy.random.default_rng(0)
 data = pandas.DataFrame({"x": rng.normal(size=400), "g": rng.integers(20, size=400).astype(str)})
 data["y"] = data["x"] + rng.normal(size=20)[data["g"].astype(int)] + rng.normal(size=400)
-bambi.Model("y ~ x + (1|g)", data).fit(inference_method="numpyro", chains=4, random_seed=0)
+model = bambi.Model("y ~ x + (1|g)", data)
+model.fit(inference_method="numpyro", chains=int(sys.argv[1]), random_seed=0)
 """
 
 
 def row(words, folder):
     times, draws = [], []
-    for command in ([], ["-m", "leapwatch", "run"]):
+    for command in ([], ["-c", IN_BLOCK], ["-m", "leapwatch", "run"]):
         (kept := folder / "draws").unlink(missing_ok=True)
         paths = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
         environment = os.environ | {"KEEP": str(kept), "PYTHONPATH": paths, "MPLBACKEND": "agg"}
@@ -59,25 +67,19 @@ def row(words, folder):
             seconds(lambda c=command, o=options: subprocess.run([sys.executable, *c, *words], **o))
         )
         draws.append(np.fromfile(kept))
-    same = "yes" if np.array_equal(*draws, equal_nan=True) else "**no**"
-    markdown(
-        Path(words[0]).name, same, *(f"{each:.1f}" for each in times), f"{times[1] / times[0]:.2f}"
-    )
+    same = "yes" if np.array_equal(draws[0], draws[-1], equal_nan=True) else "**no**"
+    name = " ".join([Path(words[0]).name, *words[1:]])
+    markdown(name, same, f"{times[0]:.1f}", *(f"{each / times[0]:.2f}" for each in times[1:]))
 
 
 if __name__ == "__main__":
-    heading(
-        "Whole programs, with the closing report",
-        "Program",
-        "Same draws",
-        "Python (s)",
-        "Watched (s)",
-        "Ratio",
-    )
+    ratios = "`lw.watch` ÷ Python", "The command ÷ Python"
+    heading("Whole programs", "Program", "Same draws", "Python (s)", *ratios)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "sitecustomize.py").write_text(KEEP)
         (folder / "bambi_model.py").write_text(BAMBI)
         for script, *words in map(shlex.split, sys.argv[1:]):
             row([os.path.abspath(script), *words], folder)
-        row(["bambi_model.py"], folder)
+        for chains in "14":
+            row(["bambi_model.py", chains], folder)
