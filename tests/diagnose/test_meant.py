@@ -81,8 +81,11 @@ def test_a_mode_that_no_chain_found_is_sought_and_counts_only_if_it_has_mass(hei
 
 
 def test_chains_that_never_arrive_are_told_so_early_in_warmup():
+    reached = [0, 0]
+
     def stop(progress):
-        if progress.findings or progress.iteration >= 150:
+        reached[progress.chain] = progress.iteration
+        if min(reached) >= 125:
             raise lw.StopSampling
 
     kernel = NUTS(CASES["raw_units_and_heavy_tails"].model, max_tree_depth=6)
