@@ -150,7 +150,7 @@ def wall_time(tool, name, run):
 def seconds(options):
     heading(f"Seconds to an ESS of {ESS}, in a fresh process", "Model", "NumPyro", "nutpie", "Ours")
     rows = []
-    for name in options.models or ("glmm", "diamonds", "election88"):
+    for name in options.models or ("glmm", "diamonds", "election88", "mcycle_splines"):
         runs = map(middle, [*peers(name, options.keep), list(our_runs(*load(name)))])
         times = [
             wall_time(tool, name, run)
