@@ -101,15 +101,15 @@ class _Stream:
         self.source: Source | None = None
         self.time, self.count, self.events = 0.0, 0, 0
         self.at_mark = self._paused = False
-        # The leapfrog step of the last tick that told it, and the steps since the tick before.
-        self.step, self.span = 0, 1
+        # The leapfrog step of the last tick that told it.
+        self.step = 0
         self._iterations = self._steps = 0
         self._recent_iterations = self._recent_steps = 0.0
 
-    def close_interval(self, source: Source, now: float, events: int) -> bool:
-        """Time the evaluations of the last tick, and say whether that completed a round."""
+    def close_interval(self, source: Source, now: float, events: int, span: int) -> bool:
+        """Time the ``span`` steps since the last tick, and say whether that completed a round."""
         last, seconds = self.source, now - self.time
-        crossed, span, self.at_mark, self.span = self.at_mark, self.span, False, 1
+        crossed, self.at_mark = self.at_mark, False
         if span <= 0:
             # A new chain has begun.
             return False
@@ -194,22 +194,22 @@ class Ticks:
         with self._lock:
             stream = self._stream(device)
             if told.ndim and source.stepped:
-                stream.at_mark = bool(np.all(told <= 0))
+                stream.at_mark, span = bool(np.all(told <= 0)), 1
             else:
                 step = int(min(told.flat))
-                stream.at_mark, stream.span = step <= 0, abs(step) - stream.step
+                stream.at_mark, span = step <= 0, abs(step) - stream.step
                 stream.step = max(step, 0)
-        self._tick(source, told.size, device, now)
+        self._tick(source, told.size, device, now, span)
 
     def tick(self, source: Source, count: int = 1, device: int = 0) -> None:
         """Note that ``count`` evaluations start now, and time those of the tick before."""
-        self._tick(source, count, device, clock.now())
+        self._tick(source, count, device, clock.now(), span=1)
 
-    def _tick(self, source: Source, count: int, device: int, now: float) -> None:
+    def _tick(self, source: Source, count: int, device: int, now: float, span: int) -> None:
         events, timing = self._compiler.events, None
         with self._lock:
             stream = self._stream(device)
-            round_ended = stream.close_interval(source, now, events)
+            round_ended = stream.close_interval(source, now, events, span)
             stream.source, stream.time, stream.count, stream.events = source, now, count, events
             if round_ended:
                 stream.fade()
