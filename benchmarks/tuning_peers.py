@@ -104,13 +104,13 @@ def nutpie_runs(model, args, seeds, most):
                 except TimeoutError:
                     if spent > hopeless and not chains:
                         sampler.cancel()
-                        return {"needed": spent, "is_bound": True, "adaptation": adaptation}
+                        return {"needed": spent, "is_bound": True}
         sampling, diverged = (
             sum(int(trace.sample_stats[name].sum()) for trace in chains)
             for name in ("n_steps", "diverging")
         )
         draws = [trace.posterior["x"].values[0] for trace in chains]
-        return figures(draws, spent - sampling, sampling, diverged) | {"adaptation": adaptation}
+        return figures(draws, spent - sampling, sampling, diverged)
 
     for seed in seeds:
         low_rank = run(seed, "low_rank", _HOPELESS)
