@@ -86,6 +86,14 @@ def test_a_trace_that_first_sees_new_data_leaves_nothing_of_its_own_behind():
     assert jax.jit(slope)(0.0) == slope(0.0) == -6
 
 
+def test_a_run_of_a_transformed_variable_can_be_pickled():
+    with pm.Model() as source:
+        pm.HalfCauchy("tau", 5)
+    mcmc = sampled(lw.from_pymc(source), draws=10)
+    loaded = pickle.loads(pickle.dumps(mcmc))
+    np.testing.assert_array_equal(loaded.get_samples()["tau"], mcmc.get_samples()["tau"])
+
+
 def test_a_pickled_model_keeps_its_data_and_names_no_private_module():
     source = located(np.zeros(2))
     model = lw.from_pymc(source).with_data_fixed()

@@ -82,6 +82,13 @@ def uninitialised_copy(kernel: MCMCKernel) -> Any:
     return fresh
 
 
+def without_derived(kernel: MCMCKernel) -> Any:
+    """A copy to pickle. An ``init`` under ``jit`` leaves tracers in its transforms."""
+    fresh = uninitialised_copy(kernel)
+    fresh._postprocess_fn = fresh._inv_transforms = None
+    return fresh
+
+
 def mass_matrix_protected(kernel: MCMCKernel) -> AbstractContextManager[None]:
     """Keep ``init`` from writing into the user's dict, where it could leave a tracer."""
     inner = getattr(kernel, "inner_kernel", kernel)

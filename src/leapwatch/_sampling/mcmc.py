@@ -229,6 +229,11 @@ class MCMC(Results, numpyro.infer.MCMC):
             return state | {"_request": None, "_histories": []}
         state["_run"], state["_request"] = to_plain(self._run), _plain_request(self._request)
         state["_histories"] = [history.known for history in self._histories]
+        kernel = self._request.kernel
+        if private.is_plain_hmc(kernel):
+            portable = private.without_derived(kernel)
+            state = {name: portable if part is kernel else part for name, part in state.items()}
+            state["_request"]["kernel"] = portable
         # NumPyro's copies of the draws are views of the record, and are made again on loading.
         return private.without_draws(state)
 
