@@ -1,0 +1,157 @@
+"""Samples and judges every published model and every case, untuned and tuned, with three keys.
+
+Runs are kept on disk, and one that is there is judged again without being sampled again. Delete
+the tuned ones after a change to tuning. Each model has a process of its own.
+"""
+
+import argparse
+import json
+import pickle
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmarks import published
+from benchmarks.harness import heading, markdown
+
+SIZES = {"num_warmup": 1000, "num_samples": 1000, "num_chains": 4}
+VERDICTS = {True: "trusted", False: "not trusted", None: "unknown"}
+COLUMNS = "Model", "Run", "Verdict", "Findings", "ESS", "Divergences", "Gradients", "Error"
+# With an ESS of 400, a mean's Monte Carlo error is 0.05 sds. This is four of those.
+MOST_ERROR, ENOUGH_ESS = 0.2, 400
+
+
+def stem(options, name, way, key):
+    return options.folder / f"{name}.{way}.{key}"
+
+
+def sample(name, way, files):
+    """Fill each file with the run of its key. The keys share one compiled loop."""
+    import cloudpickle
+    import jax
+    from numpyro.infer import NUTS
+
+    import leapwatch as lw
+
+    model, args = published.load(name)
+    mcmc = lw.MCMC(NUTS(model), tune=way == "tuned", progress_bar=False, **SIZES)
+    for key, file in files.items():
+        mcmc.run(jax.random.key(key), *args)
+        partial = file.with_suffix(".partial")
+        partial.write_bytes(cloudpickle.dumps(mcmc))
+        partial.replace(file)
+
+
+def least_ess(mcmc):
+    """The least bulk ESS of a parameter, by ArviZ and so apart from the diagnosis."""
+    import arviz as az
+    import numpy as np
+    import xarray as xr
+
+    draws = mcmc.get_samples(group_by_chain=True)
+    columns = [np.reshape(draws[site], (*draws[site].shape[:2], -1)) for site in mcmc.last_state.z]
+    values = np.concatenate(columns, axis=-1)
+    moving = values[..., np.ptp(values, axis=(0, 1)) > 0]
+    if not moving.size:
+        return 0.0
+    return float(az.ess(xr.Dataset({"x": (("chain", "draw", "column"), moving)}))["x"].min())
+
+
+def judge(name, file):
+    import leapwatch as lw
+
+    mcmc = pickle.loads(file.read_bytes())
+    began = time.process_time()
+    report = lw.diagnose(mcmc, progress_bar=False)
+    return {
+        "seconds to diagnose": time.process_time() - began,
+        "trustworthy": report.trustworthy,
+        "findings": [str(finding.kind) for finding in report.findings],
+        "report": str(report),
+        "ess": least_ess(mcmc),
+        "divergences": int(mcmc.get_extra_fields()["diverging"].sum()),
+        "gradients": mcmc.timing.gradient.count,
+        "error": published.worst_error(name, mcmc.get_samples()),
+    }
+
+
+def work_on(name, options):
+    if name in published.corpus_names():
+        import jax
+
+        # PyMC's models are in float64, and so are their stored runs.
+        jax.config.update("jax_enable_x64", True)
+    for way in options.ways:
+        files = {key: Path(f"{stem(options, name, way, key)}.pkl") for key in options.keys}
+        if missing := {key: file for key, file in files.items() if not file.exists()}:
+            sample(name, way, missing)
+        if not options.sample_only:
+            for file in files.values():
+                file.with_suffix(".json").write_text(json.dumps(judge(name, file)))
+
+
+def show(name, way, key, row):
+    markdown(
+        name,
+        f"{way}, key {key}",
+        VERDICTS[row["trustworthy"]],
+        ", ".join(row["findings"]),
+        f"{row['ess']:,.0f}",
+        f"{row['divergences']:,}",
+        f"{row['gradients']:,}",
+        "" if row["error"] is None else f"{row['error']:.2f}",
+    )
+
+
+def sum_up(rows):
+    """Count the verdicts that a reference contradicts."""
+    known = [row for row in rows if row["error"] is not None]
+    wrong = [row for row in known if row["error"] > MOST_ERROR]
+    sound = [
+        row
+        for row in known
+        if row["error"] <= MOST_ERROR and row["ess"] > ENOUGH_ESS and not row["divergences"]
+    ]
+    for label, some in {
+        "runs": rows,
+        f"runs that match their reference, with an ESS over {ENOUGH_ESS} and no divergences": sound,
+        "runs that miss their reference": wrong,
+    }.items():
+        print(
+            f"\nOf {len(some)} {label}, {sum(r['trustworthy'] is True for r in some)} are trusted."
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="models or cases; all by default")
+    parser.add_argument("--folder", type=Path, default=Path(".corpus_cache"))
+    parser.add_argument("--keys", type=int, nargs="+", default=[0, 1, 2])
+    ways = ["untuned", "tuned"]
+    parser.add_argument("--ways", nargs="+", choices=ways, default=ways)
+    parser.add_argument("--sample-only", action="store_true", help="fill the folder, judge nothing")
+    parser.add_argument("--as-judged", action="store_true", help="print the stored verdicts")
+    parser.add_argument("--work-on", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    if options.work_on:
+        return work_on(options.work_on, options)
+    heading("The error is the worst of any mean, in the reference's sds.", *COLUMNS)
+    rows = []
+    for name in options.names or [*published.corpus_names(), *published.case_names()]:
+        command = [sys.executable, "-m", "benchmarks.corpus", *sys.argv[1:], "--work-on", name]
+        if not options.as_judged and subprocess.run(command).returncode:
+            markdown(name, "failed", *[""] * (len(COLUMNS) - 2))
+        elif not options.sample_only:
+            for way in options.ways:
+                for key in options.keys:
+                    rows.append(
+                        json.loads(Path(f"{stem(options, name, way, key)}.json").read_text())
+                    )
+                    show(name, way, key, rows[-1])
+    return sum_up(rows)
+
+
+if __name__ == "__main__":
+    main()
