@@ -177,9 +177,10 @@ class Checkpoint:
                     "memory, and each later save tries to catch up.",
                     stacklevel=2,
                 )
-            self._failing = True
+            self._failing, run.save_failure = True, str(error)
         else:
             self._failing, self._saved_at = False, _stage(run)
+            run.save_failure = None
         wanted = max((clock.now() - began) / _SHARE, run.running_seconds * _SHARE)
         self._due = clock.now() + min(max(wanted, _MIN_INTERVAL), _MAX_INTERVAL)
 

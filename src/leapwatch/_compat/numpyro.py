@@ -235,8 +235,43 @@ def take_results(mcmc: numpyro.infer.MCMC, other: numpyro.infer.MCMC) -> None:
         setattr(mcmc, name, getattr(other, name))
     mcmc._set_collection_params()
     if getattr(other, "stop_reason", None):
-        # ArviZ works out the draws' shape from these two.
-        mcmc.num_chains, mcmc.num_samples = other.num_chains, other.num_samples
+        _shorten(mcmc, {"num_chains": other.num_chains, "num_samples": other.num_samples})
+
+
+def _shorten(mcmc: Any, sizes: dict[str, int]) -> None:
+    """ArviZ works out the draws' shape from these sizes, so they hold until the next run.
+
+    That run may come when nothing is patched, so the object itself has to give them back.
+    """
+    planned = {name: getattr(mcmc, name) for name in sizes}
+
+    def undo(attributes: dict[str, Any]) -> dict[str, Any]:
+        for name in hooks:
+            attributes.pop(name, None)
+        # A size that the program has set since then stays.
+        attributes |= {name: planned[name] for name in sizes if attributes.get(name) == sizes[name]}
+        return attributes
+
+    def begin_run(*args: object) -> ChainState:
+        undo(vars(mcmc))
+        return mcmc._get_cached_init_state(*args)
+
+    hooks = {
+        # NumPyro's `run` calls this before it reads a size.
+        "_get_cached_init_state": begin_run,
+        "__getstate__": lambda: undo(dict(type(mcmc).__getstate__(mcmc))),
+    }
+    vars(mcmc).update(sizes, **hooks)
+
+
+def restore_sizes(mcmc: numpyro.infer.MCMC) -> None:
+    """Give back the sizes that the program had chosen, if its last run was cut short."""
+    if "_get_cached_init_state" in vars(mcmc):
+        mcmc._get_cached_init_state(None, (), {})
+
+
+def forget_last_state(mcmc: numpyro.infer.MCMC) -> None:
+    mcmc._last_state = None
 
 
 def has_run(mcmc: numpyro.infer.MCMC) -> bool:

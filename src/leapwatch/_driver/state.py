@@ -85,6 +85,7 @@ class RunState:
         running_seconds: Wall time during which at least one chain was at work.
         earlier: The separate warmup that this run went on from, if any.
         states_lost: Whether a finished checkpoint had no state, so that ``states`` are the first.
+        save_failure: Why the checkpoint's latest save failed, if it did.
         rows: Each phase's rows so far.
         latest: The last rows of the first few chains, whether or not the run keeps them.
     """
@@ -98,6 +99,7 @@ class RunState:
     stop_reason: str | None = None
     earlier: "RunState | None" = None
     states_lost: bool = False
+    save_failure: str | None = None
 
     def __post_init__(self) -> None:
         chains = self.schedule.chains
