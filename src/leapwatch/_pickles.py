@@ -108,9 +108,20 @@ def _find(tag: str) -> Any:
 
 
 def import_private(module: str) -> ModuleType:
-    # ArviZ 1.x leaves a lazy NumPyro behind, which loads twice if a submodule comes first.
-    dir(import_module("numpyro"))
+    _load_numpyro()
     return import_module(f"leapwatch.{module}")
+
+
+@functools.cache
+def _load_numpyro() -> None:
+    """ArviZ 1.x leaves a lazy NumPyro behind, whose first submodule to be imported loads twice."""
+    dir(import_module("numpyro"))
+    # The program may have done that already. The second copy lacks its own submodules as
+    # attributes, which Python's imports promise and ArviZ relies on.
+    for name, module in sys.modules.copy().items():
+        parent, _, child = name.rpartition(".")
+        if name.startswith("numpyro.") and parent in sys.modules:
+            vars(sys.modules[parent]).setdefault(child, module)
 
 
 @functools.cache
