@@ -1,7 +1,9 @@
 """`watch`: the program's runs get our driver, and its results stay as they are."""
 
+import pickle
 import threading
 
+import arviz as az
 import jax
 import numpy as np
 import pytest
@@ -9,7 +11,9 @@ from numpyro import infer
 from numpyro.infer import MCMC
 
 import leapwatch as lw
+from leapwatch._checkpoint.stored_run import StoredRun
 from leapwatch._display.bar import Bar
+from leapwatch._watch.api import Block, opened
 from tests.models.small import KEY, assert_identical, bowl, normal
 
 RUN = MCMC.run
@@ -108,6 +112,84 @@ def test_a_program_started_again_loads_what_was_finished_and_resumes_the_rest(tm
     with lw.watch(checkpoint=tmp_path):
         assert_identical(fit(keys[1]).get_samples(), resumed[1].get_samples())
     assert "another PRNG key. To resume, give it a fixed seed." in capsys.readouterr().err
+
+
+def stop_after(iteration):
+    def stop(progress):
+        if progress.iteration > iteration:
+            raise lw.StopSampling
+
+    return stop
+
+
+@pytest.mark.filterwarnings("ignore:There are not enough devices")
+def test_a_stopped_run_suits_arviz_and_the_next_run_has_the_programs_own_sizes():
+    kernel = infer.HMC(normal, num_steps=3, trajectory_length=None)
+    sizes = {"num_chains": 2, "num_samples": 3000}
+    mcmc = MCMC(kernel, num_warmup=20, chain_method="sequential", progress_bar=False, **sizes)
+
+    def stopped():
+        with lw.watch(callbacks=stop_after(20)):
+            mcmc.run(KEY)
+        return mcmc.get_samples()["loc"].size
+
+    def assert_whole():
+        assert mcmc.get_samples(group_by_chain=True)["loc"].shape == (2, 3000)
+        assert {name: getattr(mcmc, name) for name in sizes} == sizes
+
+    kept = stopped()
+    assert az.from_numpyro(mcmc, log_likelihood=True).posterior["loc"].size == kept < 3000
+    stored = pickle.dumps(mcmc)
+    assert b"leapwatch" not in stored
+    assert sizes.items() <= vars(pickle.loads(stored)).items()
+    with lw.watch():
+        mcmc.run(KEY)
+    assert_whole()
+    stopped()
+    mcmc.run(KEY)
+    assert_whole()
+
+
+def test_a_warmup_that_was_stopped_is_not_gone_on_from():
+    mcmc = make(num_warmup=3000)
+    with lw.watch(callbacks=stop_after(0)):
+        mcmc.warmup(KEY, init_params=START)
+    assert mcmc.post_warmup_state is None
+
+
+def test_a_run_that_cannot_have_its_checkpoint_is_refused_unless_numpyro_refuses_it(tmp_path):
+    (tmp_path / "file").touch()
+    mcmc = make()
+    with lw.watch(checkpoint=tmp_path / "file") as runs:
+        with pytest.raises(RuntimeError, match=r"run 1 cannot be saved, because starting it"):
+            mcmc.run(KEY, init_params=START)
+        with pytest.raises(RuntimeError, match=r"run 2 cannot be saved, because its kernel"):
+            fit(kernel=Own)
+    assert (runs, mcmc.last_state) == ([], None)
+    with lw.watch(checkpoint=tmp_path), pytest.raises(ZeroDivisionError):
+        MCMC(infer.NUTS(lambda: 1 / 0), num_warmup=1, num_samples=1).run(KEY)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_checkpoint_that_fails_in_mid_run_is_a_loss_though_warnings_are_off(
+    tmp_path, monkeypatch, capsys
+):
+    def full(*_):
+        raise OSError("No space left")
+
+    block = Block(lambda run: None, checkpoint=tmp_path)
+    with opened(block), lw.watch(callbacks=lambda _: monkeypatch.setattr(StoredRun, "save", full)):
+        assert fit().get_samples().shape == (60, 2)
+    assert block.losses == ["the checkpoint of run 1 is incomplete: No space left."]
+    assert block.losses[0] in capsys.readouterr().err
+
+
+def test_every_run_that_is_left_to_numpyro_is_named(monkeypatch, capsys):
+    monkeypatch.setattr(MCMC, "run", lambda *_, **__: None)
+    with lw.watch():
+        for _ in range(12):
+            fit(kernel=Own)
+    assert capsys.readouterr().err.count("is left to NumPyro") == 12
 
 
 def test_tuning_reaches_a_program_that_knows_nothing_of_it():

@@ -1,73 +1,97 @@
 """``leapwatch run``: runs a program as Python would, with every NumPyro run in it watched."""
 
 import argparse
+import contextlib
 import importlib.util
 import os
-import re
-import runpy
 import sys
-import threading
-from collections.abc import Sequence
+import tempfile
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TextIO
 
+from leapwatch._cli.program import execute
 from leapwatch._cli.runs import Runs
+from leapwatch._compat import python
 from leapwatch._display.stream import say
 from leapwatch._watch.api import Block, inside, opened, patch
 
 # Each class is patched when the program imports it. Until then JAX has not read its environment.
 _CLASSES = {"numpyro.infer.mcmc": ("run",), "leapwatch._sampling.mcmc": ("run", "warmup")}
-_FAILED, _INTERRUPTED = 2, 130
+_FAILED = 2
 
 
 class _PatchOnImport:
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        others = (finder for finder in sys.meta_path if finder is not self and name in _CLASSES)
+        if name not in _CLASSES:
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self)
         spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
         if spec:
-            execute = spec.loader.exec_module
+            load = spec.loader.exec_module
 
             def execute_and_patch(module: ModuleType) -> None:
-                execute(module)
+                load(module)
                 patch(module.MCMC, *_CLASSES[name])
 
             spec.loader.exec_module = execute_and_patch
         return spec
 
 
-def run_program(options: argparse.Namespace) -> Any:
-    """Gives what the program gave to ``sys.exit``."""
+def run_program(options: argparse.Namespace) -> int:
+    """Gives the exit status. The process belongs to the program, and must exit afterwards."""
     words = options.program[options.program[:1] == ["--"] :]
     save, checkpoint, page = (
         name and Path(name).expanduser().absolute()
         for name in (options.save, options.checkpoint, options.html)
     )
-    if problem := _problem(words, options.is_module, page, (save, checkpoint)):
+    if problem := _problem(words, options.is_module, page, save, checkpoint):
         say(f"leapwatch: {problem}")
         return _FAILED
-    runs, finder, before = Runs(save), _PatchOnImport(), (sys.argv, sys.path[:])
-    with opened(Block(runs.add, (), checkpoint, options.tune)):
+    runs, process, stderr = Runs(save), os.getpid(), sys.stderr
+    block = Block(runs.add, (), checkpoint, options.tune, saves=bool(save))
+    with opened(block):
         for name in _CLASSES.keys() & sys.modules.keys():
             patch(sys.modules[name].MCMC, *_CLASSES[name])
-        sys.meta_path.insert(0, finder)
-        try:
-            status = _execute(words, options.is_module)
-        finally:
-            sys.meta_path.remove(finder)
-        sys.stdout.flush()
-        try:
-            with inside():
-                runs.report(page)
-        except KeyboardInterrupt:
-            say("leapwatch: the report was interrupted.")
-    sys.argv, sys.path[:] = before
+        sys.meta_path.insert(0, _PatchOnImport())
+        status = execute(words, options.is_module)
+        # A child that the program forked comes this way too.
+        is_child = os.getpid() != process
+        if not is_child:
+            _finish(runs, page, stderr)
+    if status is None:
+        # For this exception Python ends by SIGINT, which stops a shell's loop. It has been shown.
+        sys.excepthook = lambda *_: None
+        raise KeyboardInterrupt
+    losses = [*block.losses, *runs.losses]
+    if losses and not is_child:
+        with contextlib.redirect_stderr(stderr):
+            say(f"leapwatch: not all that was asked for was written. First, {losses[0]}")
+        return status or _FAILED
     return status
 
 
+def _finish(runs: Runs, page: Path | None, stderr: TextIO) -> None:
+    """Take Python's steps to exit, with the report after the last run that a thread can make."""
+    try:
+        python.wait_for_threads()
+        # The program may have closed or replaced either stream.
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            sys.stdout.flush()
+        with inside(), contextlib.redirect_stderr(stderr):
+            runs.report(page)
+    except KeyboardInterrupt:
+        say("leapwatch: the report was interrupted.")
+        if page:
+            runs.losses.append(f"writing {page} was interrupted.")
+    with contextlib.suppress(KeyboardInterrupt):
+        python.end_pools()
+    python.run_exit_functions()
+
+
 def _problem(
-    words: list[str], is_module: bool, page: Path | None, folders: Sequence[Path | None]
+    words: list[str], is_module: bool, page: Path | None, save: Path | None, checkpoint: Path | None
 ) -> str | None:
     """What would otherwise fail only after a long run."""
     if not words:
@@ -78,38 +102,12 @@ def _problem(
         return f"--html needs a name that ends in .html, in a folder that exists, not {page}."
     if page and not importlib.util.find_spec("matplotlib"):
         return "--html needs matplotlib. Run: pip install matplotlib"
-    for folder in filter(None, folders):
+    for folder in filter(None, [save, checkpoint, page and page.parent]):
         try:
             folder.mkdir(parents=True, exist_ok=True)
+            # A checkpoint of finished runs needs only reading, so each run tests its own.
+            if folder is not checkpoint:
+                tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
-            return f"cannot make the folder {folder}: {error.strerror}."
+            return f"cannot write to the folder {folder}: {error.strerror}."
     return None
-
-
-def _execute(words: list[str], is_module: bool) -> Any:
-    sys.argv = list(words)
-    sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(words[0]))
-    before, status = set(threading.enumerate()), None
-    try:
-        if is_module:
-            runpy.run_module(words[0], run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(words[0], run_name="__main__")
-    except SystemExit as end:
-        status = end.code
-    # Python prints whatever the program raises, and so do we, without our own frames.
-    except BaseException as error:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-            frames = frames.tb_next
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
-        status = _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
-    for thread in set(threading.enumerate()) - before:
-        # A pool's idle workers end only as Python exits.
-        if (
-            not thread.daemon
-            and not re.search(r"_\d+$", thread.name)
-            and "Executor" not in type(thread).__name__
-        ):
-            thread.join()
-    return status

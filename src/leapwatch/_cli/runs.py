@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from leapwatch._display.stream import Stream, say
 from leapwatch._report.text import duration
+from leapwatch._watch.api import WatchedRun
 
 if TYPE_CHECKING:
     from leapwatch._sampling.mcmc import MCMC
@@ -20,32 +21,35 @@ _VERDICTS = {True: "can be trusted", False: "cannot be trusted", None: "could no
 
 
 class Runs:
+    """``losses`` has a sentence for each file that was asked for and could not be written."""
+
     def __init__(self, folder: Path | None) -> None:
         self._folder, self._lock = folder, threading.Lock()
-        self._held: deque[tuple[int, MCMC]] = deque()
+        self.losses: list[str] = []
+        self._held: deque[WatchedRun] = deque()
         self._count, self._seconds = 0, 0.0
         self._verdicts: Counter[bool | None] = Counter()
         self._doubtful: list[str] = []
         names = (re.fullmatch(r"run_(\d+)\.nc", p.name) for p in folder.iterdir()) if folder else ()
         self._saved = max((int(name[1]) for name in names if name), default=0)
 
-    def add(self, mcmc: "MCMC") -> None:
+    def add(self, run: WatchedRun) -> None:
         with self._lock:
             self._count += 1
-            self._held.append((self._count, mcmc))
+            self._held.append(run)
             if self._folder:
-                with _reported(f"saving run {self._count}"):
-                    self._save(mcmc, self._folder)
+                with _reported(f"saving run {run.number}", self.losses):
+                    self._save(run.mcmc, self._folder)
             if len(self._held) > _MOST_HELD:
-                number, oldest = self._held.popleft()
-                with _reported(f"judging run {number}"):
-                    self._sum_up(number, oldest)
+                oldest = self._held.popleft()
+                with _reported(f"judging run {oldest.number}"):
+                    self._sum_up(oldest.number, oldest.mcmc)
 
     def report(self, page: Path | None) -> None:
         if not self._count:
             say(
-                "leapwatch: no NumPyro run was watched. Under PyMC or Bambi, choose NumPyro's "
-                "sampler."
+                "leapwatch: no NumPyro run was watched, so nothing was written. Runs in other "
+                "processes are left alone. Under PyMC or Bambi, choose NumPyro's sampler."
             )
             return
         if earlier := self._count - len(self._held):
@@ -58,19 +62,18 @@ class Runs:
             )
             for line in self._doubtful:
                 say(f"   {line}")
-        shown = None
-        for number, mcmc in self._held:
-            with _reported(f"the report on run {number}"):
-                is_trusted = self._describe(number, mcmc)
-                shown = (
-                    (number, mcmc, is_trusted) if not is_trusted or not shown or shown[2] else shown
-                )
-        if page and shown:
-            from leapwatch._page.api import save_report
+        doubtful = None
+        for run in list(self._held):
+            with _reported(f"the report on run {run.number}"):
+                if not self._describe(run):
+                    doubtful = run
+        if page:
+            shown = doubtful or self._held[-1]
+            with _reported(f"writing {page}", self.losses):
+                from leapwatch._page.api import save_report
 
-            with _reported(f"writing {page}"):
-                save_report(shown[1], page, progress_bar=False)
-                say(f"leapwatch: {page} has the whole report on run {shown[0]}.")
+                save_report(shown.mcmc, page, progress_bar=False)
+                say(f"leapwatch: {page} has the whole report on run {shown.number}.")
 
     def _save(self, mcmc: "MCMC", folder: Path) -> None:
         from leapwatch._trace.api import to_arviz
@@ -103,28 +106,35 @@ class Runs:
             if verdict.trustworthy is False and len(self._doubtful) < _MOST_NAMED:
                 self._doubtful.append(f"Run {number}: {verdict}")
 
-    def _describe(self, number: int, mcmc: "MCMC") -> bool:
+    def _describe(self, run: WatchedRun) -> bool:
+        """Gives whether there is nothing to doubt."""
         from leapwatch._diagnose.api import diagnose
         from leapwatch._driver.results import state_of
         from leapwatch._report.report import Report, report_text
         from leapwatch._timing.timing import rate, time_spent
 
-        state = state_of(mcmc)
-        cost = "; ".join(filter(None, [rate(mcmc.timing), time_spent(mcmc.timing)]))
+        state, timing = state_of(run.mcmc), run.mcmc.timing
+        heading = f"leapwatch: run {run.number}:"
+        if not run.is_timing_shown:
+            cost = "; ".join(filter(None, [rate(timing), time_spent(timing)]))
+            heading += f" {cost}."
         if state and not state.schedule.samples:
-            say(f"leapwatch: run {number} was warmup alone: {cost}.")
+            say(f"{heading} It was warmup alone.")
             return True
-        report = diagnose(mcmc, progress_bar=False)
-        lines = f"leapwatch: run {number}: {cost}.", report.summary[0]
+        report = diagnose(run.mcmc, progress_bar=False)
+        lines = (f"{heading} {report.summary[0]}",)
         Stream().write(report_text(Report(report.findings[:1], summary=lines)) + "\n")
         return bool(report.trustworthy)
 
 
 @contextlib.contextmanager
-def _reported(task: str) -> Iterator[None]:
+def _reported(task: str, losses: list[str] | None = None) -> Iterator[None]:
     """No failure of ours may cost the program its result, or reach it as a warning."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     except Exception as error:
-        say(f"leapwatch: {task} failed with {error!r}.")
+        failure = f"{task} failed with {error!r}."
+        say(f"leapwatch: {failure}")
+        if losses is not None:
+            losses.append(failure)

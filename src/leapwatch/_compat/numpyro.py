@@ -238,7 +238,7 @@ def take_results(mcmc: numpyro.infer.MCMC, other: numpyro.infer.MCMC) -> None:
         _shorten(mcmc, {"num_chains": other.num_chains, "num_samples": other.num_samples})
 
 
-def _shorten(mcmc: Any, sizes: dict[str, int]) -> None:
+def _shorten(mcmc: numpyro.infer.MCMC, sizes: dict[str, int]) -> None:
     """ArviZ works out the draws' shape from these sizes, so they hold until the next run.
 
     That run may come when nothing is patched, so the object itself has to give them back.
@@ -256,10 +256,11 @@ def _shorten(mcmc: Any, sizes: dict[str, int]) -> None:
         undo(vars(mcmc))
         return mcmc._get_cached_init_state(*args)
 
+    cls: Any = type(mcmc)
     hooks = {
         # NumPyro's `run` calls this before it reads a size.
         "_get_cached_init_state": begin_run,
-        "__getstate__": lambda: undo(dict(type(mcmc).__getstate__(mcmc))),
+        "__getstate__": lambda: undo(dict(cls.__getstate__(mcmc))),
     }
     vars(mcmc).update(sizes, **hooks)
 

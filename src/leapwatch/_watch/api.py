@@ -9,22 +9,42 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from leapwatch._pickles import import_private
 
 if TYPE_CHECKING:
     from leapwatch._sampling.mcmc import MCMC
     from leapwatch._timing.progress import Callback
 
 
+class WatchedRun(NamedTuple):
+    """A run that has ended. ``is_timing_shown`` says whether its bar gave its timing."""
+
+    number: int
+    mcmc: "MCMC"
+    is_timing_shown: bool
+
+
 @dataclass(eq=False)
 class Block:
-    """What one ``with`` block asks for. ``on_run`` is given each run as it ends."""
+    """What one ``with`` block asks for.
 
-    on_run: Callable[["MCMC"], None]
+    Attributes:
+        on_run: Is given each run as it ends.
+        saves: Whether ``on_run`` writes each run to a file, and so must miss none.
+        losses: Gains a sentence for each run that did not get the file or checkpoint asked for.
+        process: A child that is forked inherits the block, but is not watched by it.
+    """
+
+    on_run: Callable[[WatchedRun], None]
     callbacks: tuple["Callback", ...] = ()
     checkpoint: Path | None = None
     tune: bool = False
+    saves: bool = False
+    losses: list[str] = field(default_factory=list)
     numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+    process: int = field(default_factory=os.getpid)
 
 
 _lock = threading.RLock()
@@ -44,7 +64,8 @@ def watch(
     """Run every NumPyro ``MCMC`` in the block on leapwatch's driver, whoever makes it.
 
     The program's own results stay as they are, unless ``tune`` is set. A run that cannot be driven
-    goes to NumPyro, with a line on stderr that says why.
+    goes to NumPyro, with a line on stderr that says why. If it was to have a checkpoint, it raises
+    ``RuntimeError`` instead.
 
     Args:
         tune: As for `MCMC`.
@@ -63,7 +84,8 @@ def watch(
 
     runs: list[MCMC] = []
     folder = None if checkpoint is None else local_path(checkpoint).absolute()
-    with opened(Block(runs.append, read_callbacks(callbacks), folder, bool(tune))):
+    block = Block(lambda run: runs.append(run.mcmc), read_callbacks(callbacks), folder, bool(tune))
+    with opened(block):
         patch(numpyro.infer.MCMC, "run")
         patch(MCMC, "run", "warmup")
         yield runs
@@ -98,13 +120,13 @@ def patch(cls: type, *names: str) -> None:
 def _watched(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def watched(mcmc: Any, /, *args: object, **kwargs: object) -> Any:
-        with _lock:
-            # A thread with no block of its own was most likely started within another's.
-            blocks = [block for block in _own.get() if block in _open] or list(_open)
+        # No lock is taken: in a forked child, it may be held by a thread that is gone.
+        here = [block for block in _open.copy() if block.process == os.getpid()]
+        # A thread with no block of its own was most likely started within another's.
+        blocks = [block for block in _own.get() if block in here] or here
         if not blocks or _is_inside.get():
             return method(mcmc, *args, **kwargs)
-        from leapwatch._watch.twin import watch_call
-
+        watch_call = import_private("_watch.twin").watch_call
         with inside():
             return watch_call(blocks, mcmc, method, args, kwargs)
 

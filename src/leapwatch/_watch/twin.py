@@ -12,9 +12,10 @@ import numpyro.infer
 
 from leapwatch._checkpoint.checkpoint import OtherRun
 from leapwatch._compat import numpyro as private
+from leapwatch._compat import python
 from leapwatch._compat.callers import pymc_call
 from leapwatch._compat.jax import under_transform
-from leapwatch._display.stream import say
+from leapwatch._display.stream import is_silenced, say
 from leapwatch._driver.results import state_of
 from leapwatch._sampling.mcmc import (
     MCMC,
@@ -24,12 +25,13 @@ from leapwatch._sampling.mcmc import (
     take_over,
     warm_up_unwatched,
 )
+from leapwatch._timing import clock
 from leapwatch._types import Args, Options
 from leapwatch._warmup.kernel import TunedHMC
-from leapwatch._watch.api import Block
+from leapwatch._watch.api import Block, WatchedRun
 from leapwatch._watch.pymc import PymcRun
 
-# Later runs show their bar only if they take a while, and repeat no notice.
+# Later runs show their bar only if they take a while.
 _MOST_SHOWN, _QUIET_SECONDS = 10, 3.0
 _twins: WeakKeyDictionary[object, MCMC] = WeakKeyDictionary()
 
@@ -39,55 +41,88 @@ def watch_call(
 ) -> Any:
     """``method`` is the one that was called, as it is without the patch."""
     number = max(next(block.numbers) for block in blocks)
-
-    def notice(sentence: str) -> None:
-        if number <= _MOST_SHOWN:
-            say(f"leapwatch: {sentence}")
-
-    def leave(why: str) -> Any:
-        notice(f"run {number} is left to NumPyro, because {why}.")
+    private.restore_sizes(mcmc)
+    owing = [block for block in blocks if block.checkpoint or block.saves]
+    why, failure = _obstacle(mcmc), None
+    if not why:
+        if isinstance(mcmc, MCMC):
+            return _drive(blocks, number, mcmc, lambda: method(mcmc, *args, **kwargs), "numpyro")
+        failure = _run_twin(blocks, number, mcmc, args, kwargs)
+        if failure is None:
+            return None
+        first_line = str(failure).partition("\n")[0].rstrip(".")
+        why = f"starting it raised {type(failure).__name__}: {first_line}"
+    if not owing:
+        _notice(f"run {number} is left to NumPyro, because {why}.")
         return method(mcmc, *args, **kwargs)
+    if failure:
+        # If the model is at fault, the program gets NumPyro's own error, and nothing is owed.
+        method(_one_iteration(mcmc), *args, **kwargs)
+    loss = f"run {number} cannot be saved, because {why}."
+    _note_loss(owing, loss)
+    raise RuntimeError(
+        f"leapwatch: {loss} It was not started. With no checkpoint and no --save, NumPyro runs it."
+    ) from failure
 
-    if why := _obstacle(mcmc):
-        return leave(why)
-    if isinstance(mcmc, MCMC):
-        return _drive(
-            blocks, number, mcmc, lambda: method(mcmc, *args, **kwargs), "numpyro", notice
-        )
+
+def _notice(sentence: str) -> None:
+    say(f"leapwatch: {sentence}")
+
+
+def _note_loss(blocks: Sequence[Block], loss: str) -> None:
+    """The program may catch an exception, and ignore a warning."""
+    _notice(loss)
+    for block in blocks:
+        block.losses.append(loss)
+
+
+def _run_twin(
+    blocks: Sequence[Block], number: int, mcmc: numpyro.infer.MCMC, args: Args, kwargs: Options
+) -> Exception | None:
+    """Gives the error that kept the run from starting, if one did."""
     previous, call, twin = _twins.get(mcmc), private.planned_call(mcmc), None
     assert call
     try:
-        named = PymcRun.of(pymc_call(), mcmc, notice)
+        named = PymcRun.of(pymc_call(), mcmc, _notice)
         twin = _twins[mcmc] = _twin(mcmc, call.samples, named, previous)
         given = kwargs | (named.options(kwargs) if named else {})
         if call.is_warmup:
             given["collect_warmup"] = call.collects
         start: Callable[..., None] = warm_up_unwatched if call.is_warmup else run_unwatched
-        _drive(
-            blocks,
-            number,
-            twin,
-            lambda: start(twin, *args, **given),
-            "pymc" if named else "numpyro",
-            notice,
-        )
+        caller = "pymc" if named else "numpyro"
+        _drive(blocks, number, twin, lambda: start(twin, *args, **given), caller)
     # Whatever kept us from starting, NumPyro may do better. A faulty model raises there too.
     except Exception as error:
         if twin and state_of(twin) is not state_of(previous):
             raise
         private.forget_initialisation(mcmc.sampler)
-        return leave(
-            f"starting it raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        )
+        return error
     finally:
         if twin and state_of(twin) is not state_of(previous):
             private.take_results(mcmc, twin)
             if named:
                 named.give_positions(mcmc, twin)
+    if call.is_warmup and twin.post_warmup_state is None:
+        # NumPyro would go on from this state, and keep draws made while it was still adapting.
+        private.forget_last_state(mcmc)
     return None
 
 
+def _one_iteration(mcmc: numpyro.infer.MCMC) -> numpyro.infer.MCMC:
+    return numpyro.infer.MCMC(
+        private.uninitialised_copy(mcmc.sampler),
+        num_warmup=0,
+        num_samples=1,
+        num_chains=mcmc.num_chains,
+        postprocess_fn=mcmc.postprocess_fn,
+        chain_method=mcmc.chain_method,
+        progress_bar=False,
+    )
+
+
 def _obstacle(mcmc: Any) -> str | None:
+    if python.is_exiting():
+        return "Python is exiting"
     if under_transform():
         return "it is inside jit, vmap or pmap"
     if callable(mcmc.chain_method) and mcmc.num_chains > 1:
@@ -123,23 +158,18 @@ def _twin(
 
 
 def _drive(
-    blocks: Sequence[Block],
-    number: int,
-    mcmc: MCMC,
-    start: Callable[[], None],
-    caller: str,
-    notice: Callable[[str], None],
+    blocks: Sequence[Block], number: int, mcmc: MCMC, start: Callable[[], None], caller: str
 ) -> None:
     tune = any(block.tune for block in blocks)
     if tune and not (private.is_plain_hmc(mcmc.sampler) or isinstance(mcmc.sampler, TunedHMC)):
         tune = False
-        notice(f"run {number} is not tuned, because its kernel is not plain NUTS or HMC.")
+        _notice(f"run {number} is not tuned, because its kernel is not plain NUTS or HMC.")
     callbacks = tuple(callback for block in blocks for callback in block.callbacks)
     folder = next((block.checkpoint for block in reversed(blocks) if block.checkpoint), None)
-    before = state_of(mcmc)
+    delay = _QUIET_SECONDS if number > _MOST_SHOWN else 0.0
+    before, began = state_of(mcmc), clock.now()
     try:
         for attempt, path in enumerate(_paths(folder, number)):
-            delay = _QUIET_SECONDS * (number > _MOST_SHOWN)
             try:
                 with adding(mcmc, Additions(callbacks, path, tune, delay, {"watched": caller})):
                     return start()
@@ -147,18 +177,32 @@ def _drive(
                 if refusal.path != path:
                     raise
                 if not attempt:
-                    hint = " To resume, give it a fixed seed." * ("PRNG" in refusal.cause)
-                    notice(
-                        f"run {number} cannot resume from {path}, which is from a run with "
-                        f"{refusal.cause}.{hint}"
-                    )
+                    _notice(_cannot_resume(number, refusal))
     finally:
-        if state_of(mcmc) is not before:
+        state = state_of(mcmc)
+        if state and state is not before:
+            if state.save_failure:
+                loss = f"the checkpoint of run {number} is incomplete: {state.save_failure}."
+                _note_loss([block for block in blocks if block.checkpoint], loss)
+            is_shown = mcmc.progress_bar and not is_silenced() and clock.now() - began >= delay
             for block in blocks:
-                block.on_run(copy.copy(mcmc))
+                block.on_run(WatchedRun(number, copy.copy(mcmc), is_shown))
+
+
+def _cannot_resume(number: int, refusal: OtherRun) -> str:
+    sentence = (
+        f"run {number} cannot resume from {refusal.path}, which is from a run with {refusal.cause}."
+    )
+    if "PRNG" in refusal.cause:
+        sentence += " To resume, give it a fixed seed."
+    return sentence
 
 
 def _paths(folder: Path | None, number: int) -> Iterator[Path | None]:
     """Another run's checkpoint is never overwritten, so there are spare names."""
-    for spare in itertools.count():
-        yield folder and folder / f"fit_{number:04d}{f'_{spare}' * bool(spare)}.zarr"
+    if folder is None:
+        yield None
+        return
+    yield folder / f"fit_{number:04d}.zarr"
+    for spare in itertools.count(1):
+        yield folder / f"fit_{number:04d}_{spare}.zarr"
