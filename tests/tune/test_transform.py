@@ -11,15 +11,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpyro import sample
 
-from leapwatch._compat.jax import enable_x64
+from leapwatch._compat.jax import all_equations, enable_x64
 from leapwatch._model.model import Model
-from leapwatch._model.program import compile_quickly
+from leapwatch._model.program import compile_quickly, feeding
 from leapwatch._warmup.centring import fit_centring
+from leapwatch._warmup.kernel import tuned_potential
 from leapwatch._warmup.metric import fit_linear
 from leapwatch._warmup.probe import Probe
 from leapwatch._warmup.transform import Space, from_standard, to_standard
 from leapwatch._warmup.wiring import find_wiring
 from tests.models import noise
+from tests.models.small import bowl
 
 
 def everything():
@@ -97,6 +99,17 @@ def test_the_inverse_and_the_log_jacobian_are_right(seed):
     # Only a basis, whose volume is constant, is left out.
     constant = sum(np.linalg.slogdet(b["basis"])[1] for b in transform["blocks"] if "basis" in b)
     np.testing.assert_allclose(gaps, constant, atol=1e-8)
+
+
+def test_every_product_of_the_map_asks_for_full_precision():
+    space = probed()[0].space
+    bare = Space(bowl, space.model, space.unflatten(np.zeros(space.layout.size)), space.wiring)
+    potential = tuned_potential(bare, space.identity())
+    program = jax.make_jaxpr(jax.grad(potential))(np.zeros(space.layout.size))
+    needed = feeding(program.eqns, program.jaxpr.outvars)
+    products = [e for e in all_equations(needed) if e.primitive.name == "dot_general"]
+    assert len(products) > 8
+    assert all("HIGHEST" in str(e.params["precision"]) for e in products)
 
 
 def test_given_their_scales_normal_effects_become_standard_normal():

@@ -9,11 +9,16 @@ import numpyro.distributions as dist
 import numpyro.infer
 import pytest
 from numpyro import sample
-from numpyro.infer import HMC, NUTS, BarkerMH
+from numpyro.infer import HMC, NUTS, BarkerMH, DiscreteHMCGibbs
+from numpyro.infer.util import ParamInfo
 
 import leapwatch as lw
 from leapwatch._driver import loop_cache
+from leapwatch._driver.results import state_of
 from leapwatch._model.model import Model
+from leapwatch._sampling.mcmc import request_of
+from leapwatch._warmup.kernel import tuned_copy
+from leapwatch._warmup.moved import as_moved
 from tests.models.diagnose import EFFECTS, ERRORS, schools
 from tests.models.small import KEY, assert_identical, bowl
 
@@ -158,6 +163,80 @@ def test_a_chain_stranded_far_below_the_others_is_restarted_and_that_is_said(dep
     mcmc = run(NUTS(potential_fn=pit), start=np.array([[0.0, 1], [1, 0], [1, 1], [100, 100]]))
     assert np.abs(mcmc.get_samples()).max() < 6
     assert "Restart 1 chain" in str(lw.diagnose(mcmc))
+
+
+def test_a_wide_mode_of_equal_mass_keeps_its_chains_though_its_density_is_far_lower():
+    def sides(z):
+        width = jnp.where(z[0] > 0, 1, 0.005)
+        return (jnp.abs(z[0]) - 2) ** 2 / 0.02 + jnp.sum((z[1:] / width) ** 2 / 2 + jnp.log(width))
+
+    start = np.full((4, 41), 0.004)
+    start[:, 0] = -2, 2, -2, 2
+    kernel = NUTS(potential_fn=sides, max_tree_depth=6)
+    mcmc = run(kernel, start=start, num_warmup=300, num_samples=20)
+    assert np.sign(mcmc.get_samples(True)[:, -1, 0]).tolist() == [-1, 1, -1, 1]
+
+
+def test_a_start_that_initialize_model_gave_is_taken_also_with_a_checkpoint(tmp_path):
+    start = ParamInfo(np.full(3, 50.0), np.float32(3750), np.full(3, 50.0))
+    sizes = {"num_chains": 1, "num_warmup": 4, "num_samples": 4, "save_warmup": True}
+    mcmc = run(NUTS(potential_fn=bowl), start=start, checkpoint=tmp_path, **sizes)
+    assert state_of(mcmc).rows["warmup"].rows(0)["draws"]["Param:0"][0].min() > 5
+
+
+def test_each_phase_has_its_own_deepest_tree():
+    kernel = NUTS(potential_fn=bowl, max_tree_depth=(1, 4), target_accept_prob=0.95)
+    rows = state_of(run(kernel, start=np.ones(30), num_chains=1, num_samples=50)).rows
+    warm, kept = (rows[phase].rows(0)["stats"] for phase in ("warmup", "sampling"))
+    assert warm["tree_depth"].max() == 1 < kept["tree_depth"].max()
+    np.testing.assert_array_equal(kept["reached_max_treedepth"], kept["tree_depth"] == 4)
+
+
+@pytest.mark.parametrize("how", ["numpyro", "tuned"])
+def test_another_object_goes_on_from_the_last_state(mcmc, how):
+    sizes = SIZES | {"num_samples": 200, "chain_method": "vectorized"}
+    other = lw.MCMC(NUTS(schools), tune=True, **SIZES)
+    if how == "numpyro":
+        other = numpyro.infer.MCMC(NUTS(schools), **sizes)
+    other.post_warmup_state = pickle.loads(pickle.dumps(mcmc.last_state))
+    other.run(KEY, extra_fields=("accept_prob", "adapt_state.step_size"))
+    fields = other.get_extra_fields(True)
+    assert np.mean(other.get_samples()["mu"]) == pytest.approx(4.4, abs=1.5)
+    assert fields["accept_prob"].mean() > 0.7
+    assert not np.ptp(fields["adapt_state.step_size"], axis=1).any()
+
+
+def switched():
+    side = sample("side", dist.Bernoulli(0.5))
+    sample("level", dist.Normal(1.5 * side, 1))
+    sample("narrow", dist.Normal(0, 1e-3))
+
+
+@pytest.mark.filterwarnings("ignore:Some algorithms will automatically enumerate")
+def test_a_tuned_kernel_serves_inside_a_gibbs_kernel():
+    kernel = tuned_copy(NUTS(switched))
+    linear = {"shift": np.zeros(2), "scale": np.array([1, 1e-3]), "stretch": np.ones(0)}
+    transform = linear | {"directions": np.zeros((0, 2)), "effects": {}, "blocks": []}
+    kernel.learned = {"shapes": {"level": (), "narrow": ()}, "wiring": {}, "transform": transform}
+    gibbs = numpyro.infer.MCMC(
+        DiscreteHMCGibbs(kernel), num_warmup=200, num_samples=8000, progress_bar=False
+    )
+    gibbs.run(KEY)
+    draws = jax.device_get(gibbs.get_samples())
+    noise = draws["level"] - 1.5 * draws["side"]
+    np.testing.assert_allclose([draws["side"].mean(), noise.std()], [0.5, 1], atol=0.04)
+
+
+def test_the_draws_can_be_had_in_the_variables_that_the_sampler_moved_in(mcmc):
+    state, layout = state_of(mcmc), Model(schools, (), {}).survey.layout
+    rows = state.rows["sampling"].rows(0)
+    x, g = (
+        np.column_stack([rows[group][site] for site in layout.shapes])
+        for group in ("positions", "gradients")
+    )
+    y, slope = as_moved(request_of(mcmc).kernel, state.states[0], ((), {}), layout, x, g)
+    np.testing.assert_allclose(y[:, :2], x[:, :2], atol=1e-5)
+    np.testing.assert_allclose(slope[:, 2:], -y[:, 2:], atol=0.05)
 
 
 def test_a_kernel_that_needs_no_change_comes_back_as_it_is_even_if_cut_short():

@@ -182,7 +182,7 @@ def _functions(request: Request, sites: dict[str, Message]) -> dict[str, tuple[A
 
 
 def _first_start(request: Request) -> PyTree:
-    if (first := request.init_params) is None:
+    if (first := private.position_in(request.init_params)) is None:
         return getattr(request.kernel, "start", None)
     return jax.tree.map(lambda x: x[0], first) if request.chains > 1 else first
 

@@ -15,7 +15,7 @@ from numpyro.infer import HMC, NUTS, SA, HMCGibbs
 from numpyro.infer.hmc import momentum_generator
 from numpyro.infer.hmc_util import euclidean_kinetic_energy
 from numpyro.infer.mcmc import MCMCKernel
-from numpyro.infer.util import _unconstrain_reparam
+from numpyro.infer.util import ParamInfo, _unconstrain_reparam
 from numpyro.primitives import _PYRO_STACK
 
 from leapwatch._types import (
@@ -26,6 +26,7 @@ from leapwatch._types import (
     Kwargs,
     ModelFn,
     Program,
+    PyTree,
 )
 
 # What a kernel works out in `init`, as opposed to what the user set.
@@ -51,6 +52,38 @@ def potential_of(kernel: MCMCKernel, args: Args, kwargs: Kwargs) -> Density:
     return make(*args, **kwargs) if make else kernel._potential_fn
 
 
+def set_prepared(kernel: HMC, potentials: Callable[..., Density] | None) -> None:
+    """Give a kernel what ``initialize_model`` made of its model, or take that away."""
+    kernel._potential_fn_gen = potentials
+    kernel._postprocess_fn = kernel._inv_transforms = None
+
+
+def is_prepared(kernel: HMC) -> bool:
+    return kernel.model is None or kernel._potential_fn_gen is not None
+
+
+def prepared_model(kernel: HMC, args: Args, kwargs: Kwargs, summed: bool) -> ModelFn:
+    """The model inside a kernel's potential, whose ``param`` sites and keys are fixed.
+
+    If ``summed``, its discrete sites are enumerated as they are there.
+    """
+    potential = kernel._potential_fn_gen(*args, **kwargs)
+    model = potential.args[0]
+    return model.fn if potential.keywords["enum"] and not summed else model
+
+
+def prepare_and_start(
+    kernel: HMC, key: jax.Array, args: Args, kwargs: Kwargs, given: PyTree
+) -> PyTree:
+    """The first half of NumPyro's ``init``, which gives the position to start from."""
+    return position_in(kernel._init_state(key, args, kwargs, given))
+
+
+def position_in(init_params: PyTree) -> PyTree:
+    """NumPyro also takes a position together with its potential and gradient."""
+    return init_params.z if isinstance(init_params, ParamInfo) else init_params
+
+
 def is_masked_out(fn: object) -> bool:
     """Whether a constant mask hides every element of a distribution."""
     while fn is not None:
@@ -63,11 +96,6 @@ def is_masked_out(fn: object) -> bool:
 
 def is_initialised(kernel: MCMCKernel) -> bool:
     return getattr(kernel, "_sample_fn", None) is not None
-
-
-def note_initialised(kernel: MCMCKernel) -> None:
-    """Spare NumPyro's ``MCMC`` another ``init`` when it goes on from a state."""
-    kernel._sample_fn = True
 
 
 def forget_initialisation(kernel: MCMCKernel) -> None:

@@ -14,6 +14,7 @@ from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import nested_attrgetter
 
 from leapwatch._arguments import local_path, require_counts
+from leapwatch._backends.numpyro.handover import untuned_state
 from leapwatch._backends.numpyro.kernels import Arguments, Fields, describe
 from leapwatch._backends.numpyro.start import Request, setup
 from leapwatch._backends.numpyro.tuned import tuned_setup
@@ -36,7 +37,7 @@ from leapwatch._sampling.run import RunOptions, read_callbacks, run_chains
 from leapwatch._timing import clock
 from leapwatch._timing.progress import Callback
 from leapwatch._types import Args, ChainState, Kwargs, Options, PyTree
-from leapwatch._warmup.kernel import TunedHMC, tuned_copy
+from leapwatch._warmup.kernel import TunedHMC, is_tuned, tuned_copy
 from leapwatch._wrapper.wrapper import tracing
 
 # NumPyro splits each chain in two for R-hat, and needs two draws in each half.
@@ -52,6 +53,14 @@ class Additions(NamedTuple):
     tune: bool = False
     bar_delay: float = 0.0
     attrs: Kwargs = MappingProxyType({})
+
+
+class _Start(NamedTuple):
+    """A run's kernel, and where it begins. With a state to ``resume`` it has no warmup."""
+
+    kernel: MCMCKernel
+    init_params: PyTree
+    resume: ChainState = None
 
 
 @stored
@@ -79,6 +88,8 @@ class MCMC(Results, numpyro.infer.MCMC):
 
     progress_bar: bool
     _tune, _added = False, Additions()
+    # The states that tuned runs have handed out, each with the one that it stands for.
+    _handed: tuple[tuple[ChainState, ChainState], ...] = ()
 
     def __init__(
         self,
@@ -147,11 +158,12 @@ class MCMC(Results, numpyro.infer.MCMC):
             with self._as_numpyro():
                 given = {"extra_fields": extra_fields, "init_params": init_params, **kwargs}
                 return super().run(rng_key, *args, **given)
-        warmup = self.num_warmup if self.post_warmup_state is None else 0
+        start = self._start(init_params)
+        warmup = self.num_warmup if start.resume is None else 0
         schedule = Schedule(
             self.num_chains, warmup, self.num_samples, self.thinning, self._save_warmup
         )
-        return self._drive(schedule, rng_key, args, kwargs, extra_fields, init_params)
+        return self._drive(schedule, rng_key, args, kwargs, extra_fields, start)
 
     def warmup(
         self,
@@ -171,7 +183,7 @@ class MCMC(Results, numpyro.infer.MCMC):
         self.post_warmup_state = self._warmed_up = None
         saved = self._save_warmup or collect_warmup
         schedule = Schedule(self.num_chains, self.num_warmup, 0, self.thinning, saved)
-        self._drive(schedule, rng_key, args, kwargs, extra_fields, init_params)
+        self._drive(schedule, rng_key, args, kwargs, extra_fields, self._start(init_params))
         if self._run and self._run.finished:
             self.post_warmup_state = self.last_state
             self._warmed_up = (self.last_state, self._run)
@@ -255,7 +267,7 @@ class MCMC(Results, numpyro.infer.MCMC):
         args: Args,
         kwargs: Kwargs,
         extra_fields: Sequence[str],
-        init_params: PyTree,
+        start: _Start,
     ) -> None:
         began = clock.now()
         if not isinstance(extra_fields, tuple | list):
@@ -263,18 +275,18 @@ class MCMC(Results, numpyro.infer.MCMC):
         kwargs = with_current_data(getattr(self.sampler, "model", None), kwargs)
         refresh_narrowed_arrays()
         request = Request(
-            kernel=self._kernel(),
+            kernel=start.kernel,
             key=key,
             arguments=Arguments(args, kwargs, traced=private.jits_model_args(self)),
             fields=Fields.read(self.sampler, extra_fields, self._gradients, self.postprocess_fn),
-            init_params=init_params,
-            resume=self.post_warmup_state,
+            init_params=start.init_params,
+            resume=start.resume,
             num_warmup=int(self.num_warmup),
             chains=int(self.num_chains),
             method=str(self.chain_method),
         )
         run = RunState(schedule, describe(request.kernel) | dict(self._added.attrs))
-        if self._warmed_up and self._warmed_up[0] is request.resume:
+        if self._warmed_up and self._warmed_up[0] is self.post_warmup_state:
             run.earlier = self._warmed_up[1]
         options = RunOptions(
             callbacks=self._callbacks + self._added.callbacks,
@@ -291,7 +303,7 @@ class MCMC(Results, numpyro.infer.MCMC):
             self._run, self._request = run, request
             self._job, self._histories, self._derived = job, histories, {}
             states = run.states
-            self._publish(run, states[0] if len(states) == 1 else stack(states))
+            self._publish(run, self._hand_out(states[0] if len(states) == 1 else stack(states)))
 
         position = nested_attrgetter(request.fields.sample)
         try:
@@ -300,21 +312,30 @@ class MCMC(Results, numpyro.infer.MCMC):
             explain_subsampling(error)
             raise
 
-    def _kernel(self) -> MCMCKernel:
-        if not (self._tune or self._added.tune or isinstance(self.sampler, TunedHMC)):
-            return self.sampler
-        if (state := self.post_warmup_state) is None:
-            return tuned_copy(self.sampler)
-        if not (
-            isinstance(state.adapt_state.mm_state, dict)
-            and "transform" in state.adapt_state.mm_state
-            and self._run
-        ):
-            raise ValueError(
-                "A tuned run can go on only from a state that this same MCMC has tuned. Set "
-                "post_warmup_state to None."
-            )
-        return self._request.kernel
+    def _start(self, init_params: PyTree) -> _Start:
+        state = self.post_warmup_state
+        has_tuning = isinstance(self.sampler, TunedHMC)
+        if not (self._tune or self._added.tune or has_tuning):
+            return _Start(self.sampler, init_params, state)
+        if state is None:
+            return _Start(tuned_copy(self.sampler), init_params)
+        own = next((own for handed, own in self._handed if handed is state), state)
+        if self._run and is_tuned(own):
+            return _Start(self._request.kernel, init_params, own)
+        # Another object's state holds no change of variables, so one is learned from there.
+        if self.num_warmup or has_tuning:
+            return _Start(tuned_copy(self.sampler), state.z)
+        return _Start(self.sampler, init_params, state)
+
+    def _hand_out(self, state: ChainState) -> ChainState:
+        """The latest run's last state, in a form from which any ``MCMC`` can go on."""
+        kernel = self._request.kernel
+        if not isinstance(kernel, TunedHMC):
+            return state
+        handed = untuned_state(kernel, state, self._request.num_warmup)
+        in_use = [pair for pair in self._handed if pair[0] is self.post_warmup_state]
+        self._handed = (*in_use, (handed, state))
+        return handed
 
     def _open(self, path: Path, request: Request, schedule: Schedule) -> Any:
         from leapwatch._checkpoint.checkpoint import Checkpoint
@@ -431,7 +452,7 @@ def adding(mcmc: MCMC, additions: Additions) -> Iterator[None]:
 
 def take_over(mcmc: MCMC, previous: MCMC) -> None:
     """Give one object what its run needs of another's earlier run."""
-    kept = ("_run", "_request", "_warmed_up", "_loops")
+    kept = ("_run", "_request", "_warmed_up", "_handed", "_loops")
     mcmc.__dict__.update({name: value for name, value in vars(previous).items() if name in kept})
 
 

@@ -6,6 +6,7 @@ variables, the ``clock`` of warmup's windows, and the ``rows`` of the latest dra
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -20,10 +21,12 @@ from numpyro.infer.hmc_util import (
     euclidean_kinetic_energy,
     velocity_verlet,
 )
+from numpyro.infer.util import constrain_fn
 from numpyro.util import is_prng_key
 
 from leapwatch._compat import numpyro as private
-from leapwatch._model.model import Model
+from leapwatch._model.model import Model, prepare
+from leapwatch._model.translated import own_start
 from leapwatch._pickles import stored
 from leapwatch._types import Args, Array, Density, Kwargs, Options, PyTree
 from leapwatch._warmup.released import from_format_1
@@ -32,7 +35,7 @@ from leapwatch._warmup.transform import Space, carry_gradient, from_standard, st
 # NumPyro's fixed limit: a larger rise in energy is a divergence.
 MAX_ENERGY_ERROR = 1000.0
 # Without windows, the step size starts to settle this long before the end of warmup.
-_SETTLING = 75
+_SETTLING, _FIRST_STEP = 75, 0.5
 # A step that is now and then far too long diverges in a long run, though its mean rate is good.
 _POOR_RATE, _POOR_COST, _DIVERGENCE_COST = 0.25, 0.5, 1.0
 
@@ -50,10 +53,22 @@ class TunedHMC(HMC):
     learned: Options | None = None
     start: PyTree = None
     wiring: Options | None = None
+    _num_warmup = 0
+
+    def prepare(self, key: jax.Array, args: Args, kwargs: Kwargs) -> None:
+        """Make the model's potential as ``init`` would with this key, unless that is done."""
+        if not private.is_prepared(self):
+            strategy = private.kernel_settings(self)["init_strategy"]
+            start_key = jax.random.split(key)[1]
+            private.set_prepared(self, prepare(self.model, args, kwargs, start_key, strategy))
 
     def space(self, args: Args, kwargs: Kwargs | None, like: PyTree) -> Space:
-        model = (fn := private.model_of(self)) and Model(fn, args, kwargs or {})
-        return Space(self.get_potential_fn(args, kwargs), model, like, self.wiring or {})
+        kwargs = kwargs or {}
+        fn = private.model_of(self)
+        if self.model:
+            fn = private.prepared_model(self, args, kwargs, summed=False)
+        model = Model(fn, args, kwargs) if fn else None
+        return Space(private.potential_of(self, args, kwargs), model, like, self.wiring or {})
 
     def init(
         self,
@@ -63,41 +78,35 @@ class TunedHMC(HMC):
         model_args: Args = (),
         model_kwargs: Kwargs | None = None,
     ) -> HMCState:
-        """For NumPyro's own ``MCMC``, under which only the step size adapts."""
-        if not is_prng_key(rng_key):
-            return jax.vmap(
-                lambda key, given: self.init(key, num_warmup, given, model_args, model_kwargs)
-            )(rng_key, init_params)
-        key, start_key = jax.random.split(rng_key)
-        z = self._first_position(start_key, init_params, model_args, model_kwargs or {})
+        """For NumPyro's own ``MCMC`` and Gibbs kernels, under which only the step size adapts."""
+        each_chain = (lambda fn: fn) if is_prng_key(rng_key) else jax.vmap
+        key, start_key = each_chain(lambda key: tuple(jax.random.split(key)))(rng_key)
+        kwargs = model_kwargs or {}
+        with private.starting_by(self, own_start):
+            given = private.prepare_and_start(self, start_key, model_args, kwargs, init_params)
         self.wiring = self.learned["wiring"] if self.learned else {}
-        space = self.space(model_args, model_kwargs, z)
-        if self.learned and (then := self.learned["shapes"]) != (now := space.layout.shapes):
-            site = next(site for site in then | now if then.get(site) != now.get(site))
-            raise ValueError(
-                f'This kernel was tuned where "{site}" had shape {then.get(site)}, and here it has '
-                f"{now.get(site)}. Run it with lw.MCMC, which tunes it again."
-            )
-        x = space.flatten(z)
-        transform = self.learned["transform"] if self.learned else space.identity()
-        transform = jax.tree.map(lambda a: jnp.asarray(a, x.dtype), transform)
-        v = to_standard(transform, space.from_model(transform, x)[0], x)[0]
-        potential = tuned_potential(space, transform)
-        slope, value = self._derive(lambda v: (potential(v),) * 2, has_aux=True)(v)
-        clock = {"start": max(num_warmup - _SETTLING, 0), "end": num_warmup, "depth": self.depth}
-        own = {
-            "transform": transform,
-            "point": (v, value, slope),
-            "clock": jax.tree.map(jnp.int32, clock),
-        }
-        private.note_initialised(self)
-        return first_state(*in_model(space, own), x.dtype.type(0.5), own, key)
+        self._num_warmup = num_warmup
+
+        def start(key: jax.Array, start_key: jax.Array, z: PyTree) -> HMCState:
+            z = self._near_start(start_key) if z is None else z
+            z = jax.tree.map(lambda x: jnp.asarray(x, float), z)
+            self._require_shapes(self.space(model_args, kwargs, z))
+            potential = private.potential_of(self, model_args, kwargs)
+            slope, value = self._derive(lambda z: (potential(z),) * 2, has_aux=True)(z)
+            return first_state(z, value, slope, value.dtype.type(_FIRST_STEP), None, key)
+
+        return each_chain(start)(key, start_key, given)
 
     def sample(self, state: HMCState, model_args: Args, model_kwargs: Kwargs | None) -> HMCState:
         if jnp.ndim(state.i):
             return jax.vmap(lambda one: self.sample(one, model_args, model_kwargs))(state)
-        space, own = self.space(model_args, model_kwargs, state.z), dict(state.adapt_state.mm_state)
+        if state.r is not None:
+            raise TypeError("A tuned kernel draws its own momentum, so MixedHMC cannot use it.")
+        space = self.space(model_args, model_kwargs, state.z)
+        own = dict(state.adapt_state.mm_state) if is_tuned(state) else self._adopt(space, state)
         step, (v, value, slope) = state.adapt_state.step_size, own["point"]
+        since, is_warmup = state.i - own["clock"]["start"], state.i < own["clock"]["end"]
+        depth = jnp.where(is_warmup, own["clock"]["depth"], self.depths[1])
         # In NumPyro's order, which a replay follows.
         key, momentum_key, transition_key = jax.random.split(state.rng_key, 3)
         start = IntegratorState(v, jax.random.normal(momentum_key, v.shape, v.dtype), value, slope)
@@ -106,47 +115,44 @@ class TunedHMC(HMC):
             tuned_potential(space, own["transform"]), euclidean_kinetic_energy, forward
         )[1]
         own["point"], energy, steps, rate, diverging = self._transition(
-            leapfrog, start, step, own["clock"]["depth"], transition_key
+            leapfrog, start, step, depth, transition_key
         )
         z, value, slope = in_model(space, own)
-        since, is_warmup = state.i - own["clock"]["start"], state.i < own["clock"]["end"]
         if "rows" in own:
             stats = jnp.array([own["point"][1], steps, rate, diverging, step], v.dtype)
             row = jnp.concatenate([space.flatten(z), space.flatten(slope), stats])
             own["rows"] = own["rows"].at[state.i % len(own["rows"])].set(row)
         step = jnp.where(is_warmup, self._adapted(step, rate, diverging, since), step)
         count = jnp.where(is_warmup, state.i, state.i - own["clock"]["end"]) + 1
+        memory = own if is_tuned(state) else state.adapt_state.mm_state
         return state._replace(
             i=state.i + 1,
             z=z,
             z_grad=slope,
             potential_energy=value,
             energy=energy,
-            num_steps=jnp.int32(steps),
+            num_steps=jnp.asarray(steps, state.num_steps.dtype),
             accept_prob=rate,
             mean_accept_prob=state.mean_accept_prob + (rate - state.mean_accept_prob) / count,
             diverging=diverging,
-            adapt_state=state.adapt_state._replace(step_size=step, mm_state=own),
+            adapt_state=state.adapt_state._replace(step_size=step, mm_state=memory),
             rng_key=key,
         )
 
     def postprocess_fn(self, args: Args, kwargs: Kwargs) -> Callable[[PyTree], PyTree]:
-        return Model(self.model, args, kwargs or {}).draw_of if self.model else lambda z: z
-
-    def get_potential_fn(
-        self, model_args: Args = (), model_kwargs: Kwargs | None = None
-    ) -> Density:
         if self.model is None:
-            return private.potential_fn(self)
-        density = Model(self.model, model_args, model_kwargs or {}).density
-        return lambda z: -density(z)
+            return lambda z: z
+        model = private.prepared_model(self, args, kwargs or {}, summed=True)
+        return partial(constrain_fn, model, args, kwargs or {}, return_deterministic=True)
 
     def __setstate__(self, state: Options) -> None:
         self.__dict__.update(from_format_1(dict(state)) if "centrings" in state else state)
 
     @property
-    def depth(self) -> int:
-        return int(np.ravel(private.kernel_settings(self)["max_tree_depth"])[-1])
+    def depths(self) -> tuple[int, int]:
+        """The deepest tree in warmup, and after it."""
+        given = private.kernel_settings(self)["max_tree_depth"]
+        return given if isinstance(given, tuple) else (given, given)
 
     @property
     def target(self) -> float:
@@ -160,20 +166,37 @@ class TunedHMC(HMC):
             else jax.grad
         )
 
-    def _first_position(self, key: jax.Array, given: PyTree, args: Args, kwargs: Kwargs) -> PyTree:
-        """Chains start as they would untuned, far enough apart for R-hat to see separate modes."""
-        if given is not None:
-            return jax.tree.map(lambda x: jnp.asarray(x, float), given)
-        if self.model is not None:
-            settings = private.kernel_settings(self)
-            forward = {"forward_mode_differentiation": settings["forward_mode_differentiation"]}
-            return Model(self.model, args, kwargs).start(key, settings["init_strategy"], **forward)
+    def _near_start(self, key: jax.Array) -> PyTree:
+        """Chains start far enough apart for R-hat to see separate modes."""
         if self.start is None:
             raise ValueError("A potential_fn needs init_params: a position for each chain.")
-        space = self.space(args, kwargs, self.start)
+        space = self.space((), {}, self.start)
         x = space.flatten(self.start).astype(float)
         moved = x + jax.random.uniform(key, x.shape, x.dtype, -2, 2)
         return space.unflatten(jnp.where(jnp.isfinite(space.potential(moved)), moved, x))
+
+    def _require_shapes(self, space: Space) -> None:
+        if self.learned and (then := self.learned["shapes"]) != (now := space.layout.shapes):
+            site = next(site for site in then | now if then.get(site) != now.get(site))
+            raise ValueError(
+                f'This kernel was tuned where "{site}" had shape {then.get(site)}, and here it has '
+                f"{now.get(site)}. Run it with lw.MCMC, which tunes it again."
+            )
+
+    def _adopt(self, space: Space, state: HMCState) -> Options:
+        """Our part of a state that has none. A Gibbs step may have changed the rest meanwhile."""
+        x, slope = space.flatten(state.z), space.flatten(state.z_grad)
+        transform = self.learned["transform"] if self.learned else space.identity()
+        transform = jax.tree.map(lambda a: jnp.asarray(a, x.dtype), transform)
+        y = space.from_model(transform, x)[0]
+        slope, volume = carry_gradient(lambda y: space.to_model(transform, y), y, slope, -1)
+        v, slope = to_standard(transform, y, slope)
+        start = max(self._num_warmup - _SETTLING, 0)
+        return {
+            "transform": transform,
+            "point": (v, state.potential_energy - volume, slope),
+            "clock": {"start": start, "end": self._num_warmup, "depth": self.depths[0]},
+        }
 
     def _adapted(self, step: Array, rate: Array, diverging: Array, since: Array) -> jax.Array:
         """Robbins and Monro's rule, which needs fewer iterations than dual averaging."""
@@ -228,7 +251,7 @@ class TunedNUTS(TunedHMC, NUTS):
         depth: Array,
         key: jax.Array,
     ) -> tuple[Any, ...]:
-        mass, caps = jnp.ones_like(start.z), (depth, self.depth)
+        mass, caps = jnp.ones_like(start.z), (depth, max(self.depths))
         tree = build_tree(
             leapfrog, euclidean_kinetic_energy, start, mass, step, key, MAX_ENERGY_ERROR, caps
         )
@@ -241,19 +264,41 @@ class TunedNUTS(TunedHMC, NUTS):
 
 def tuned_copy(kernel: Any) -> TunedHMC:
     if isinstance(kernel, TunedHMC):
-        return copy.copy(kernel)
-    if not private.is_plain_hmc(kernel):
+        made = copy.copy(kernel)
+    elif not private.is_plain_hmc(kernel):
         raise TypeError(
             f"Tuning takes NUTS(model) or HMC(model) with NumPyro's own kinetic energy, not "
             f"{type(kernel).__name__}."
         )
-    made = object.__new__(TunedNUTS if isinstance(kernel, NUTS) else TunedHMC)
-    made.__dict__.update(kernel.__getstate__(), _potential_fn_gen=None)
+    else:
+        made = object.__new__(TunedNUTS if isinstance(kernel, NUTS) else TunedHMC)
+        made.__dict__.update(kernel.__getstate__())
+    private.set_prepared(made, None)
     return made
 
 
+def is_tuned(state: HMCState) -> bool:
+    """Whether a state holds a change of variables, as those under our driver do."""
+    own = state.adapt_state.mm_state
+    return isinstance(own, dict) and "rows" in own
+
+
+def warmup_end(state: HMCState) -> Array:
+    return state.adapt_state.mm_state["clock"]["end"]
+
+
+def latest_draws(state: HMCState) -> tuple[np.ndarray, np.ndarray]:
+    """Positions and slopes in the model's variables, by chain, draw and column."""
+    rows, done = np.asarray(state.adapt_state.mm_state["rows"], float), np.ravel(state.i)
+    rows = rows.reshape(len(done), *rows.shape[-2:])
+    count = min(done.min() // 2, rows.shape[1])
+    kept = (done[:, None] - 1 - np.arange(count)) % rows.shape[1]
+    x, slope = np.split(np.take_along_axis(rows, kept[..., None], 1)[..., :-5], 2, axis=2)
+    return x, slope
+
+
 def first_state(
-    z: PyTree, value: Any, slope: PyTree, step: Any, own: Options, key: jax.Array
+    z: PyTree, value: Any, slope: PyTree, step: Any, own: Options | None, key: jax.Array
 ) -> HMCState:
     zero, none = np.zeros((), step.dtype), np.zeros((), np.int32)
     adapting = HMCAdaptState(step, None, None, None, None, own, None, None)

@@ -31,6 +31,17 @@ def matrix_power(matrix: np.ndarray, exponent: float) -> np.ndarray:
     return (vectors * np.maximum(values, values[-1] * 1e-15) ** exponent) @ vectors.T
 
 
+def stable_step(slopes: np.ndarray) -> float:
+    """A step size that suits unit masses, from slopes by draw and column.
+
+    The squared product of two draws' slopes has the mean Σλ², over the Hessian's eigenvalues. A
+    step h then raises the energy by about h⁴ Σλ² ÷ 32, and this one by 1 ÷ 32.
+    """
+    products = (slopes @ slopes.T)[np.triu_indices(len(slopes), 1)]
+    step = np.mean(products**2) ** -0.25
+    return float(step) if 0 < step < np.inf else 1.0
+
+
 def fit_linear(x: np.ndarray, g: np.ndarray, old: Options, with_directions: bool) -> Options:
     """A scale for each column, and the few directions that stand out. The inputs are centred."""
     count, size = x.shape

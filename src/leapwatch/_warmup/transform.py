@@ -104,7 +104,7 @@ class Space:
                 change = _correlated if kinds[name] == "correlated" else _independent
                 fit = transform["effects"][name]
                 rivals = (flat if back else self.flatten(list(made.values())))[columns[name]]
-                fit = fit | {"pull": fit["pull"] - fit["cross"] @ rivals}
+                fit = fit | {"pull": fit["pull"] - product(fit["cross"], rivals)}
                 made[name], volumes[name] = change(prior, fit, given[name], back)
                 priors[name] = jnp.sum(prior.log_prob(given[name])) if back else 0.0
             return biject_to(site["fn"].support)((given if back else made)[name])
@@ -114,10 +114,17 @@ class Space:
         return self.flatten(list(made.values())), sum(volumes.values()), priors
 
 
+def product(left: Array, right: Array) -> Any:
+    """A matrix product that keeps every bit. A TPU's default would lose a narrow ridge."""
+    if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):
+        return left @ right
+    return jnp.matmul(left, right, precision="highest")
+
+
 def stretched(transform: Options, v: Array, power: float = 1) -> Any:
     """The symmetric part of the linear map, to a power. ``v`` may have leading axes."""
     directions = transform["directions"]
-    return v + ((v @ directions.T) * (transform["stretch"] ** power - 1)) @ directions
+    return v + product(product(v, directions.T) * (transform["stretch"] ** power - 1), directions)
 
 
 def from_standard(transform: Options, v: Array) -> Any:
@@ -135,7 +142,7 @@ def carry_gradient(change: Callable[..., Any], at: jax.Array, slope: jax.Array, 
 
     def linearised(at: jax.Array) -> tuple[jax.Array, jax.Array]:
         moved, volume = change(at)
-        return moved @ slope + sign * volume, volume
+        return product(moved, slope) + sign * volume, volume
 
     return jax.grad(linearised, has_aux=True)(at)
 
@@ -154,7 +161,7 @@ def _independent(prior: dist.Distribution, fit: Options, value: Any, back: bool)
         if "basis" not in fit:
             return x
         flat = jnp.broadcast_to(x, value.shape).ravel()
-        return (fit["basis"] @ flat if forward else flat @ fit["basis"]).reshape(value.shape)
+        return product(fit["basis"] if forward else fit["basis"].T, flat).reshape(value.shape)
 
     loc, scale = turned(prior.loc, False), jnp.abs(prior.scale)
     shrunk = jnp.where(fit["on"], 1 + fit["curvature"] * scale**2, 1)
@@ -176,7 +183,7 @@ def _correlated(prior: dist.Distribution, fit: Options, value: Any, back: bool) 
     curvature, eye = fit["curvature"], jnp.eye(value.shape[-1])
     factor = jnp.broadcast_to(jnp.where(fit["on"], prior.scale_tril, eye), curvature.shape)
     loc = jnp.broadcast_to(jnp.where(fit["on"], prior.loc, 0), value.shape)
-    root = jnp.linalg.cholesky(eye + factor.mT @ curvature @ factor)
+    root = jnp.linalg.cholesky(eye + product(factor.mT, product(curvature, factor)))
     mean = solve(root, times(factor.mT, fit["pull"] - times(curvature, loc)))
     if back:
         made = times(root.mT, solve(factor, value - loc)) - mean
@@ -203,11 +210,11 @@ def _block(wires: Options, fit: Options, flat: jax.Array, back: bool) -> tuple[A
     value = flat[wires["columns"]]
     # The basis changes the volume by a constant, which no sampler needs.
     if back:
-        made = ((fit["inverse"] @ value if wires["coupled"] else value) - mean) * jnp.sqrt(
+        made = ((product(fit["inverse"], value) if wires["coupled"] else value) - mean) * jnp.sqrt(
             precision
         )
     else:
         made = mean + value * jax.lax.rsqrt(precision)
-        made = fit["basis"] @ made if wires["coupled"] else made
+        made = product(fit["basis"], made) if wires["coupled"] else made
     changed = flat.at[wires["columns"]].set(made, unique_indices=True, indices_are_sorted=True)
     return changed, -jnp.sum(jnp.log(precision)) / 2

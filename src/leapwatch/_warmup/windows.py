@@ -10,11 +10,13 @@ from scipy.special import ndtr, ndtri
 
 from leapwatch._driver.loop import Pooling
 from leapwatch._model.trees import stack, unstack
+from leapwatch._numerics.laplace import least_log_mass
 from leapwatch._types import Options
 from leapwatch._warmup import words
 from leapwatch._warmup.centring import fit_centring
 from leapwatch._warmup.kernel import TunedHMC, first_state
 from leapwatch._warmup.metric import best_diagonal, fit_linear
+from leapwatch._warmup.modes import NEGLIGIBLE, is_negligible
 from leapwatch._warmup.probe import Probe
 from leapwatch._warmup.transform import to_standard
 
@@ -29,8 +31,6 @@ _MOST_LOGGED = 64
 _WORSE, _OFF = 3, 0.3
 # A potential that falls by this many sds in a window is too far out for its curvature to mean much.
 _FAR = 30
-# A mode whose log mass is this far below another's is not worth a chain.
-_NEGLIGIBLE = 15
 # The last step size is cut by these: first for a posterior that is still far from normal, and then
 # by the number of divergences in the later half of warmup.
 _CUTS = 0.87, 0.75, 0.62, 0.52, 0.42
@@ -129,9 +129,9 @@ class Windows:
         length, head = min(self._length(draws), left - last), 2 * max(stage - 3, 0)
         if is_last := is_last or length < FEWEST_ITERATIONS:
             length, head = last if left >= 2 * last else left, 6 * bool(done)
-            depth = self._kernel.depth
+            depth = self._kernel.depths[0]
         window = {"start": done - head, "began": done, "pause": done + length + (not left)}
-        return window | {"depth": min(depth, self._kernel.depth), "last": is_last}
+        return window | {"depth": min(depth, self._kernel.depths[0]), "last": is_last}
 
     def _meet(self, states: list[HMCState]) -> list[HMCState]:
         owns = jax.device_get([state.adapt_state.mm_state for state in states])
@@ -146,10 +146,13 @@ class Windows:
             recent = self._rows(owns, done // 2 or done, done)
             diverged = int(np.sum(recent.diverging * (recent.step < 1.2 * steps[:, None])))
             steps *= _CUTS[min(diverged, len(_CUTS) - 1)] if diverged or not seen.is_good else 1
-            clock |= {"end": done, "pause": done + 1, "depth": self._kernel.depth}
+            clock |= {"end": done, "pause": done + 1}
             owns = [own | {"clock": clock, "log": log} for own in owns]
             return list(map(self._with, states, steps, owns))
 
+        lost = np.zeros(self._chains, bool)
+        if seen.arrived and number >= len(_SHORT) and seen.stranded.any():
+            lost = self._lost(transform, rows, seen)
         if not (self._is_warm and number < 3):
             recent = self._rows(owns, count + seen.arrived * count * 3 // 4, done)
             transform = self._refit(transform, recent, clock, seen)
@@ -157,9 +160,8 @@ class Windows:
             steps = np.maximum(steps, np.sqrt(steps * self._usual_step))
         # The transform does not suit a chain that is left far below the rest, so it would stay.
         sources = np.arange(self._chains)
-        if seen.arrived and number >= len(_SHORT):
-            sources[seen.stranded] = np.resize(sources[~seen.behind], seen.stranded.sum())
-            clock["moved"] += seen.stranded.sum()
+        sources[lost] = np.resize(sources[~seen.behind], lost.sum())
+        clock["moved"] += lost.sum()
         clock["stage"] += seen.arrived or clock["stage"] < len(_SHORT) - 1 or number % 4 == 3
         clock |= self._next_window(done, clock["stage"], seen.settled and not clock["last"])
         clock |= {"number": number + 1, "probes": clock["probes"] + self._probe.count - counted}
@@ -187,7 +189,7 @@ class Windows:
         if clock["number"] >= len(_SHORT):
             # Laplace's estimate of the mass round each chain, with widths from its gradients.
             lack = gaps + np.log(slope.std(1)).sum(1)
-            behind |= (gaps > _NEGLIGIBLE + 3 * noise) & (lack - lack[gaps.argmin()] > _NEGLIGIBLE)
+            behind |= (gaps > NEGLIGIBLE + 3 * noise) & (lack - lack[gaps.argmin()] > NEGLIGIBLE)
         fall = falls[~behind].max() / noise if rows.rate[~behind].mean() > 0.2 else np.inf
         arrived, stranded = fall < 2, behind & (falls < gaps / 10)
         v, slope = v[~behind], slope[~behind]
@@ -207,6 +209,31 @@ class Windows:
             is_off and clock["stage"] < len(_SHORT) if is_good else cost > _WORSE * before[-1]
         )
         return Seen(behind, stranded, fall > _FAR, arrived, settled, is_good, is_worse)
+
+    def _lost(self, transform: Options, rows: Rows, seen: Seen) -> np.ndarray:
+        """Which of the stranded chains are where there is next to no mass."""
+        probe, admitted = self._probe, self._probe.admit(transform)
+        y, slope = self._recentred(transform, rows)
+        standard = to_standard(transform, y, slope)[1][~seen.behind].reshape(-1, y.shape[2])
+        others = least_log_mass(rows.potential[~seen.behind], standard)
+        others += np.log(transform["scale"]).sum() + np.log(transform["stretch"]).sum()
+
+        def evaluate(y: np.ndarray) -> tuple[float, np.ndarray]:
+            x = probe.to_model(admitted, y)
+            potential, slope = probe.at(x)
+            _, slope, volume = probe.from_model(admitted, x, slope)
+            return potential - volume, slope
+
+        def is_among_others(y: np.ndarray) -> bool:
+            return bool(np.abs(to_standard(transform, y, y)[0]).max() < 4)
+
+        lost = seen.stranded.copy()
+        for i in np.flatnonzero(lost):
+            widths = np.mean(slope[i] ** 2, axis=0) ** -0.5
+            lost[i] = is_negligible(
+                evaluate, y[i, -1], widths, others, is_among_others, probe.dtype
+            )
+        return lost
 
     def _refit(self, old: Options, rows: Rows, clock: Options, seen: Seen) -> Options:
         probe, transform = self._probe, dict(old)

@@ -31,6 +31,9 @@ _POWERS = 0.2, 1.2
 def find_wiring(probe: Probe) -> Options:
     space = probe.space
     point = np.sin(1.0 + np.arange(space.layout.size)) / 2
+    # NumPyro moves whatever init_params holds, which may be more than the model's latent sites.
+    if space.model and space.model.survey.layout.shapes != space.layout.shapes:
+        return {}
     structure = Structure(space.model) if space.model else None
     effects = _effects(probe, structure, point) if structure else {}
     scales = {site: sorted(structure.scales[site]) for site in effects} if structure else {}

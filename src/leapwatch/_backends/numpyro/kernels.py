@@ -21,7 +21,7 @@ from leapwatch._model.translated import translation_of
 from leapwatch._model.trees import is_key, named_leaves
 from leapwatch._timing.timing import Unit
 from leapwatch._types import Args, Array, ChainState, Groups, Kwargs, PyTree, TracedGroups
-from leapwatch._warmup.kernel import TunedHMC
+from leapwatch._warmup.kernel import TunedHMC, is_tuned, warmup_end
 
 _MASS_SETTINGS = ("adapt_mass_matrix", "regularize_mass_matrix")
 # These decide only the first state, or else show in the traced potential.
@@ -218,7 +218,8 @@ def _observe(
         stats.update(n_steps=after.num_steps, energy=after.energy, diverging=after.diverging)
         if traits.depth_caps:
             stats["tree_depth"] = depth = observations.tree_depth(after.num_steps)
-            cap = jnp.where(before.i < warmup, *traits.depth_caps)
+            end = warmup_end(before) if is_tuned(before) else warmup
+            cap = jnp.where(before.i < end, *traits.depth_caps)
             stats["reached_max_treedepth"] = depth >= cap
         elif after.trajectory_length is not None and not traits.splits_trajectory:
             stats["step_size"] = after.trajectory_length / jnp.maximum(after.num_steps, 1)

@@ -28,10 +28,14 @@ _ATTEMPTS = 100
 
 def tuned_setup(request: Request) -> Setup:
     kernel, arguments, chains = request.kernel, request.arguments, request.chains
-    keys, params, resumes = split(dataclasses.replace(request, method="parallel"))
+    given = private.position_in(request.init_params)
+    keys, params, resumes = split(
+        dataclasses.replace(request, method="parallel", init_params=given)
+    )
 
     @functools.cache
     def begin() -> tuple[Windows | None, list[ChainState]]:
+        kernel.prepare(keys[0], arguments.args, arguments.kwargs)
         if request.resume is not None:
             return None, resumes
         probe = _probe(kernel, request, params[0])
@@ -61,16 +65,13 @@ def tuned_setup(request: Request) -> Setup:
 
 def _probe(kernel: TunedHMC, request: Request, given: PyTree) -> Probe:
     args, kwargs = request.arguments.args, request.arguments.kwargs
-    if kernel.model is not None:
-        survey = Model(kernel.model, args, kwargs).survey
-        like, dtype = (
-            {s: np.empty(shape) for s, shape in survey.layout.shapes.items()},
-            survey.dtype,
-        )
-    elif (like := kernel.start if given is None else given) is None:
+    like = kernel.start if given is None else given
+    if like is None and kernel.model is None:
         raise ValueError("A potential_fn needs init_params: a position for each chain.")
-    else:
-        dtype = np.dtype(jnp.result_type(float, *jax.tree.leaves(like)))
+    if like is None:
+        survey = Model(kernel.model, args, kwargs).survey
+        like = {site: np.empty(shape, survey.dtype) for site, shape in survey.layout.shapes.items()}
+    dtype = np.dtype(jnp.result_type(float, *jax.tree.leaves(like)))
     if not sum(map(np.size, jax.tree.leaves(like))):
         raise ValueError("The model has no continuous latent site, so there is nothing to tune.")
     forward = private.kernel_settings(kernel)["forward_mode_differentiation"]

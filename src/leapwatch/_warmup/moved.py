@@ -1,0 +1,57 @@
+"""A tuned run's draws, in the variables that its sampler moved in."""
+
+import jax
+import numpy as np
+from numpyro.infer.hmc import HMCState
+
+from leapwatch._model.layout import Layout
+from leapwatch._model.program import compile_quickly
+from leapwatch._types import Args, Kwargs
+from leapwatch._warmup.kernel import TunedHMC
+from leapwatch._warmup.transform import carry_gradient
+from leapwatch._wrapper.wrapper import tracing
+
+
+def as_moved(
+    kernel: TunedHMC,
+    state: HMCState,
+    arguments: tuple[Args, Kwargs],
+    layout: Layout,
+    positions: np.ndarray,
+    gradients: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Positions and gradients after centring but before the linear map, so columns keep their site.
+
+    Both are by draw and column, going in and coming out. The gradients are of the log-density, as
+    in a trace. ``layout`` gives the order of the columns: ``Model.survey.layout``, or any other
+    of the same sites.
+
+    For an `MCMC` whose ``run = state_of(mcmc)`` has ``run.sampler["tuned"]``, and whose states are
+    not lost, with ``request = request_of(mcmc)``::
+
+        arguments = request.arguments.args, request.arguments.kwargs
+        as_moved(request.kernel, run.states[0], arguments, layout, positions, gradients)
+
+    All chains share one centring, so one call serves the draws of all, and ``state`` may be that of
+    vectorized chains. Each call compiles a small program, unless nothing was recentred.
+    """
+    kept = state.z, state.adapt_state.mm_state["transform"]
+    index = 0 if np.ndim(state.i) else ...
+    like, transform = jax.tree.map(lambda x: np.asarray(x)[index], kept)
+    with tracing():
+        # A kernel from an early pickle has lost its potential, and its key with it.
+        kernel.prepare(jax.random.key(0), *arguments)
+        space = kernel.space(*arguments, like)
+        if not any(space.wiring.values()):
+            return positions, gradients
+
+        def one(draw: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            y = space.from_model(transform, draw[0])[0]
+            return y, carry_gradient(lambda y: space.to_model(transform, y), y, draw[1], 1)[0]
+
+        order = layout.columns(list(space.layout.shapes))
+        dtype = transform["scale"].dtype
+        given = positions[:, order].astype(dtype), gradients[:, order].astype(dtype)
+        moved = compile_quickly(lambda draws: jax.lax.map(one, draws))(given)
+    back = np.argsort(order)
+    return np.asarray(moved[0])[:, back], np.asarray(moved[1])[:, back]
