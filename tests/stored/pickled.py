@@ -1,5 +1,6 @@
 """The functions that the stored pickles name. They must keep this module and these names."""
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -16,3 +17,13 @@ def model(y):
 
 def log_density(x):
     return -(x**2).sum() / 2
+
+
+def groups():
+    """It has both kinds of centring: that of a prior's scale, and that of a product."""
+    spread = numpyro.sample("spread", dist.HalfNormal(1))
+    step = numpyro.sample("step", dist.HalfNormal(1))
+    effect = numpyro.sample("effect", dist.Normal(0, spread).expand([3]))
+    noise = numpyro.sample("noise", dist.Normal().expand([2]))
+    means = jnp.concatenate([effect, step * noise])
+    numpyro.sample("y", dist.Normal(means, 2), obs=Y)
