@@ -78,6 +78,38 @@ def test_each_run_reads_the_data_and_an_earlier_run_keeps_its_own():
         assert float(trace.log_likelihood["y"].mean()) > -2
 
 
+def test_a_shared_variable_that_only_a_logp_names_is_followed_like_any_data():
+    centre = pytensor.shared(1.0)
+    with pm.Model() as source:
+        pm.CustomDist("x", logp=lambda value: -((value - centre) ** 2))
+    model = lw.from_pymc(source)
+    fixed = model.with_data_fixed()
+    centre.set_value(3.0)
+    assert [potential_energy(each, (), {}, {"x": 0.0}) for each in (model, fixed)] == [9, 1]
+
+
+def test_an_array_constant_inside_a_scan_outlasts_the_first_trace():
+    with pm.Model() as source:
+        x = pm.Normal("x", shape=2)
+        steps = {"outputs_info": x, "n_steps": 3, "return_updates": False}
+        path = pytensor.scan(lambda last: last * np.array([1.0, 2.0]), **steps)
+        pm.Potential("end", -path[-1].sum())
+    model = lw.from_pymc(source)
+    slope = jax.grad(lambda x: potential_energy(model, (), {}, {"x": x}))
+    assert jax.jit(slope)(np.zeros(2)).tolist() == [1, 8]
+
+
+def test_a_float32_model_is_sampled_where_jax_works_in_float64():
+    with pytensor.config.change_flags(floatX="float32"), pm.Model() as source:
+        rate = pm.HalfNormal("rate")
+        steps = {"outputs_info": pt.ones((), "float32"), "n_steps": 2, "return_updates": False}
+        path = pytensor.scan(lambda last, rate: last * rate, non_sequences=rate, **steps)
+        pm.Normal("y", path[-1], 0.1, observed=4)
+    with enable_x64(True):
+        draws = sampled(lw.from_pymc(source), draws=100, chains=1).get_samples()
+    assert float(draws["rate"].mean()) == pytest.approx(2, abs=0.05)
+
+
 def test_a_trace_that_first_sees_new_data_leaves_nothing_of_its_own_behind():
     source = located(np.zeros(2))
     model = lw.from_pymc(source)
@@ -239,13 +271,29 @@ def test_a_return_to_float32_is_refused(mcmc):
         lw.check(mcmc.sampler.model)
 
 
-def test_a_new_process_gets_float64_and_keeps_its_one_device():
+def test_a_float32_model_leaves_float64_on_and_a_float64_one_says_once_that_it_switches():
     code = """
-import sys, jax, leapwatch as lw
+import sys, jax, numpyro, leapwatch as lw
 convert = lw.from_pymc
 assert "pymc" not in sys.modules
+import pymc as pm, pytensor
 from tests.models.pymc import potential
-convert(potential())
+
+numpyro.enable_x64()
+with pytensor.config.change_flags(floatX="float32"), pm.Model() as single:
+    pm.Normal("x")
+    convert(single)
+assert jax.numpy.zeros(1).dtype == "float64"
+numpyro.enable_x64(False)
+convert(single)
+assert jax.numpy.zeros(1).dtype == "float32"
+print("float64 model", file=sys.stderr)
+convert(potential()), convert(potential())
 assert (jax.numpy.zeros(1).dtype, jax.device_count()) == ("float64", 1)
 """
-    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert [part.count("now works in float64") for part in done.stderr.split("float64 model")] == [
+        0,
+        1,
+    ]

@@ -42,7 +42,7 @@ class PymcRun:
             return None
         model = source.backend.model if hasattr(source, "backend") else source
         try:
-            translated = from_pymc(source).with_data_fixed()
+            translated = _translated(source, model)
         except ValueError as error:
             notice(
                 f"the model's variables are shown unconstrained, and its code is not read. {error}"
@@ -70,3 +70,11 @@ class PymcRun:
         lists = {name: list(getattr(state, name).values()) for name in ("z", "z_grad")}
         private.publish(mcmc, (), {}, state._replace(**lists))
         private.set_draws(mcmc, {"z": [positions[name] for name in self._names], **extra})
+
+
+def _translated(source: object, model: Any) -> Translated:
+    is_double = any(value.dtype == "float64" for value in model.value_vars)
+    if is_double and not jax.config.jax_enable_x64:
+        # Translating would turn float64 on, and so change the program's draws.
+        raise ValueError("It is a float64 model, and the program has set JAX to float32.")
+    return from_pymc(source).with_data_fixed()

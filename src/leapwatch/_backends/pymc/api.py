@@ -9,8 +9,9 @@ def from_pymc(model: object) -> Translated:
     """Make a NumPyro model of a PyMC or Bambi model, through PyTensor's translation to JAX.
 
     Each free variable becomes a latent site under its own name, with PyMC's transform. Each run
-    reads the data anew, so it follows ``pm.set_data``. As PyMC's own JAX samplers do, it switches
-    JAX to float64 for the process, unless PyTensor's ``floatX`` is float32.
+    reads the data anew, so it follows ``pm.set_data``. As PyMC's own JAX samplers do, a float64
+    model switches JAX to float64 for the process, and one line on stderr says so. A float32 model
+    changes nothing.
 
     Args:
         model: A ``pymc.Model`` or a ``bambi.Model``. The draws of a Bambi model mean what those

@@ -5,8 +5,6 @@ time. Here each operation runs when a site first needs it, so that shared work i
 """
 
 import contextlib
-import importlib
-import os
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import TypeAlias
@@ -23,6 +21,8 @@ from leapwatch._model.source import Place, is_users, line_scope
 from leapwatch._types import Array, Program
 
 Known: TypeAlias = MutableMapping[Variable, Array]
+# JAX wants the branches of these, or their steps, to agree in dtype.
+_CONTROL_FLOW = ("Scan", "IfElse", "LazyIfElse")
 
 
 class Graph:
@@ -35,7 +35,7 @@ class Graph:
         data: Mapping[Variable, np.ndarray],
         checks_bounds: bool,
     ) -> None:
-        _register_jax_forms()
+        # This import sets JAX's precision, so it waits for `prepare_jax`.
         from pytensor.link.jax.dispatch import jax_typify
 
         # With its own shape, no input is consulted for that of another before it has a value.
@@ -73,8 +73,11 @@ class Graph:
             if missing := [v for v in node.inputs if v not in every]:
                 pending += missing
                 continue
+            arguments = [every[v] for v in node.inputs]
+            if type(node.op).__name__ in _CONTROL_FLOW:
+                arguments = list(map(_as_declared, node.inputs, arguments))
             try:
-                results = self._step(node)(*(every[v] for v in node.inputs))
+                results = self._step(node)(*arguments)
             except (
                 NotImplementedError,
                 jax.errors.JAXTypeError,
@@ -97,25 +100,24 @@ class Graph:
             if isinstance(node.op, CheckParameterValue) and self._checks_bounds:
                 step = _checked if node.op.can_be_replaced_by_ninf else lambda value, *_: value
             else:
-                step = jax_funcify(node.op, node=node, storage_map={})
+                # The constants inside a scan or a branch must outlast the trace that is under way.
+                with jax.ensure_compile_time_eval():
+                    step = jax_funcify(node.op, node=node, storage_map={})
             place = declared_at(node.outputs[0])
             self._steps[node] = jax.named_scope(line_scope(place))(step) if place else step
         return self._steps[node]
+
+
+def _as_declared(variable: Variable, value: Array) -> Array:
+    """Where JAX works in float64, so do the values that a float32 model is given."""
+    is_single = getattr(variable, "dtype", None) == "float32"
+    return jnp.asarray(value, "float32") if is_single else value
 
 
 def _checked(log_prob: Array, *conditions: Array) -> Array:
     """A parameter out of bounds has no density. A NaN stays, so that it can be traced."""
     valid = jnp.all(jnp.array([jnp.all(condition) for condition in conditions]))
     return log_prob + jnp.where(valid, 0.0, -jnp.inf)
-
-
-def _register_jax_forms() -> None:
-    """Import PyMC's, without the 100 CPU devices that it asks for: each would compile the loop."""
-    flags = os.environ.get("XLA_FLAGS")
-    importlib.import_module("pymc.sampling.jax")
-    os.environ.pop("XLA_FLAGS", None)
-    if flags is not None:
-        os.environ["XLA_FLAGS"] = flags
 
 
 @contextlib.contextmanager

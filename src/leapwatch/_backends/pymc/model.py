@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
-import pytensor
 from numpyro.distributions import biject_to, constraints
 from numpyro.primitives import Messenger
 from pytensor.graph import Variable
 
 from leapwatch._backends.pymc.distributions import NO_DRAWS, Map, PymcTransform, Term
 from leapwatch._backends.pymc.graph import Graph, Known, plain_python
+from leapwatch._backends.pymc.settings import prepare_jax
 from leapwatch._backends.pymc.snapshot import Snapshot
 from leapwatch._backends.pymc.variables import Declared, read_variables
 from leapwatch._model.translated import Annotations, Declaration, Translated
@@ -42,9 +42,12 @@ class PymcModel(Translated):
     def __init__(self, library: str, snapshot: Snapshot, follows_data: bool = True) -> None:
         self.library, self._follows_data = library, follows_data
         self.__name__ = snapshot.model.name or "model"
-        self._translation = _Translation(snapshot)
+        self._is_double = any(start.dtype == "float64" for start in snapshot.starts.values())
+        prepare_jax(self._is_double)
+        self._translate(snapshot)
 
     def __call__(self, *, leapwatch_data: "PymcModel | None" = None) -> None:
+        self._require_precision()
         (leapwatch_data or self)._current().run()
 
     @property
@@ -73,20 +76,32 @@ class PymcModel(Translated):
 
     def _current(self) -> "_Translation":
         if self._follows_data and self._translation.is_stale:
-            self._translation = _Translation(self._translation.snapshot.renewed())
+            self._translate(self._translation.snapshot.renewed())
         return self._translation
+
+    def _translate(self, snapshot: Snapshot) -> None:
+        self._require_precision()
+        self._translation = _Translation(snapshot)
+
+    def _require_precision(self) -> None:
+        if self._is_double and jnp.result_type(float) != jnp.float64:
+            raise RuntimeError(
+                "This PyMC model works in float64, but JAX has been set back to float32. Call "
+                'numpyro.enable_x64(), or build the model with pytensor.config.floatX = "float32".'
+            )
 
 
 class _Translation:
     """The model with one set of data."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot, self._labels = snapshot, dict(snapshot.model.coords)
-        self._is_double = pytensor.config.floatX == "float64"
+        self._labels = dict(snapshot.model.coords)
         # New data may first be seen in mid-trace, and the constants must outlast that trace.
         with plain_python(), jax.ensure_compile_time_eval():
             self._variables = read_variables(snapshot)
-            self._graph = self._translate()
+            outputs = [each for variable in self._variables for each in variable.outputs]
+            self.snapshot = snapshot.with_data_of(outputs)
+            self._graph = self._graph_of(outputs)
         self._shapes: dict[Variable, Index] = {}
         jax.eval_shape(self._try_out, snapshot.starts)
         self._notes = {
@@ -102,11 +117,6 @@ class _Translation:
         return self.snapshot.is_stale or self._labels != self.snapshot.model.coords
 
     def run(self) -> None:
-        if self._is_double and jnp.result_type(float) != jnp.float64:
-            raise RuntimeError(
-                "This PyMC model works in float64, but JAX has been set back to float32. Call "
-                'numpyro.enable_x64(), or build the model with pytensor.config.floatX = "float32".'
-            )
         # Predictive masks the whole model, and would return the observations as its prediction.
         if numpyro.get_mask() is False:
             raise NotImplementedError(NO_DRAWS)
@@ -126,14 +136,11 @@ class _Translation:
                 else:
                     numpyro.deterministic(variable.name, value)
 
-    def _translate(self) -> Graph:
-        if self._is_double:
-            numpyro.enable_x64()
+    def _graph_of(self, outputs: list[Variable]) -> Graph:
         model, data, starts, *_ = self.snapshot
         free = [v for v in self._variables if v.role == "free"]
         inputs: dict[Variable, Index | None] = {v.unconstrained: starts[v.name].shape for v in free}
         inputs |= {v.constrained: None for v in free if v.constrained is not None}
-        outputs = [each for variable in self._variables for each in variable.outputs]
         return Graph(inputs, outputs, data, model.check_bounds)
 
     def _try_out(self, position: Mapping[str, Array]) -> None:

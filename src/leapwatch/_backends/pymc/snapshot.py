@@ -1,6 +1,6 @@
 """A PyMC model with what can change in it held still: its data, labels and starting point."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +37,17 @@ class Snapshot(NamedTuple):
         """Whether the model's data have changed since."""
         return not all(v.type.values_eq(v.get_value(borrow=True), x) for v, x in self.data.items())
 
+    def with_data_of(self, expressions: Iterable[TensorVariable]) -> "Snapshot":
+        """With the shared variables that these use, such as one that only a ``logp`` names."""
+        found = {
+            variable: variable.get_value()
+            for variable in ancestors(expressions)
+            if isinstance(variable, SharedVariable)
+            and hasattr(variable, "dtype")
+            and variable not in self.data
+        }
+        return self._replace(data=self.data | found)
+
     def renewed(self) -> "Snapshot":
         return take_snapshot(self.model)._replace(shifts=self.shifts, hidden=self.hidden)
 
@@ -55,14 +66,9 @@ def take_snapshot(model: pm.Model) -> Snapshot:
         groups = {"observed_data": find_observations(model), "constant_data": find_constants(model)}
     starts = {rv.name: point[model.rvs_to_values[rv].name] for rv in model.free_RVs}
     declared = [*model.named_vars.values(), *map(model.rvs_to_values.get, model.observed_RVs)]
-    data = {
-        variable: variable.get_value()
-        for variable in ancestors(declared)
-        if isinstance(variable, SharedVariable) and hasattr(variable, "dtype")
-    }
     coords, dims = coords_and_dims_for_inferencedata(model)
     dims = {
         name: [dim or f"{name}_dim_{i}" for i, dim in enumerate(own)] for name, own in dims.items()
     }
     arrays = {group: {k: np.array(v) for k, v in own.items()} for group, own in groups.items()}
-    return Snapshot(model, data, starts, Annotations(dims, coords, arrays))
+    return Snapshot(model, {}, starts, Annotations(dims, coords, arrays)).with_data_of(declared)
