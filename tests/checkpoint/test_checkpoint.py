@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from numpyro import infer
 
 import leapwatch as lw
-from leapwatch._checkpoint import checkpoint, files, identity, stored_run
+from leapwatch._checkpoint import checkpoint, files, identity, stored_rows
 from leapwatch._compat.arviz import groups_of
 from leapwatch._driver.loop_cache import LoopCache
 from leapwatch._record.disk import DiskArray
@@ -74,7 +74,7 @@ def original(tmp_path_factory):
 @pytest.fixture(params=["in memory", "on disk"])
 def held(request, monkeypatch):
     if request.param == "on disk":
-        monkeypatch.setattr(stored_run, "MOST_HELD_BYTES", 0)
+        monkeypatch.setattr(stored_rows, "MOST_HELD_BYTES", 0)
 
 
 @pytest.fixture
@@ -206,7 +206,7 @@ def test_a_full_disk_warns_once_and_a_later_save_catches_up(tmp_path, held, monk
 
 def test_a_save_rewrites_no_chunk_that_is_full(tmp_path, monkeypatch):
     written, write = [], files.replace_file
-    monkeypatch.setattr(stored_run, "_CHUNK_ROWS", 4)
+    monkeypatch.setattr(stored_rows, "_CHUNK_ROWS", 4)
     monkeypatch.setattr(checkpoint.Checkpoint, "is_due", lambda *_: True)
     monkeypatch.setattr(
         files, "replace_file", lambda path, *a, **k: written.append(path) or write(path, *a, **k)
@@ -244,8 +244,20 @@ def test_a_larger_num_samples_goes_on_and_ends_as_one_unbroken_run(paused, held)
     assert_same_trace(lw.open_trace(paused), lw.to_arviz(whole))
     with pytest.raises(ValueError, match=r"add a multiple of thinning, as in 61"):
         run(paused, num_samples=60)
-    with pytest.raises(ValueError, match="num_samples was 51 and is now 31"):
-        run(paused)
+    with pytest.raises(ValueError, match=r"was 51 and is now 41.*ask for at least 51"):
+        run(paused, num_samples=41)
+
+
+@pytest.mark.parametrize("stop_at", [70, None])
+def test_a_finished_run_still_loads_after_it_was_lengthened(paused, unbroken, stop_at):
+    run(paused)
+    run(paused, stop_at, num_samples=51)
+    before, heard = contents(paused), []
+    loaded = run(paused, callbacks=[heard.append])
+    assert (heard, loaded.stop_reason) == ([], None)
+    assert_identical(loaded.last_state, unbroken.last_state)
+    assert_same_trace(lw.to_arviz(loaded), lw.to_arviz(unbroken))
+    assert contents(paused) == before
 
 
 def awkward():
@@ -257,7 +269,7 @@ def awkward():
 
 @pytest.mark.parametrize("method", ["parallel", "vectorized"])
 def test_a_run_left_on_disk_gives_what_one_in_memory_does(tmp_path, method, monkeypatch):
-    monkeypatch.setattr(stored_run, "MOST_HELD_BYTES", 0)
+    monkeypatch.setattr(stored_rows, "MOST_HELD_BYTES", 0)
     monkeypatch.setattr(files, "_MOST_COLUMNS", 4)
     options = {"model": awkward, "num_samples": 120, "chain_method": method, "progress_rate": 50}
     runs = [make(path, **options) for path in (None, tmp_path / "run")]
@@ -268,10 +280,9 @@ def test_a_run_left_on_disk_gives_what_one_in_memory_does(tmp_path, method, monk
     held, stored = (lw.diagnose(source) for source in (lw.to_arviz(runs[0]), tmp_path / "run"))
     assert (held.findings, held.trustworthy) == (stored.findings, stored.trustworthy)
     assert len(opened(tmp_path / "run")["posterior"]) == 14
-    assert_identical(runs[1].get_samples(), runs[0].get_samples())
     shutil.rmtree(tmp_path / "run")
-    with pytest.raises(FileNotFoundError, match="moved or deleted"):
-        runs[1].get_samples(chain=0)
+    assert_identical(runs[1].get_samples(), runs[0].get_samples())
+    assert_identical(runs[1].get_samples(chain=1), runs[0].get_samples(chain=1))
 
 
 @pytest.mark.filterwarnings("ignore:.*written in another environment")

@@ -6,7 +6,6 @@ import json
 import shutil
 import signal
 import sys
-from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -163,20 +162,9 @@ def test_a_run_from_the_last_state_overwrites_nothing(paused):
     third = contents(paused / "call_2")
     extend()
     assert contents(paused / "call_2") == third
-    np.testing.assert_array_equal(
-        lw.open_trace(paused).posterior["loc"], mcmc.get_samples(True)["loc"]
-    )
-
-
-@pytest.mark.parametrize(
-    "damage", [Path.unlink, lambda file: file.write_bytes(file.read_bytes()[::-1])]
-)
-def test_damaged_rows_are_never_read_as_draws(paused, damage):
-    damage(paused / "posterior" / "loc" / "c.1.0")
-    with pytest.warns(UserWarning, match="after the damage are left out"):
-        assert lw.open_trace(paused).posterior["chain"].values.tolist() == [0]
-    with pytest.raises(ValueError, match="damaged before its last save"):
-        run(paused)
+    trace = lw.open_trace(paused)
+    np.testing.assert_array_equal(trace.posterior["loc"], mcmc.get_samples(True)["loc"])
+    assert "other runs (lw.open_trace gives run=0 and run=1)" in trace.posterior.attrs["skipped"]
 
 
 def test_a_finished_run_loads_without_its_states(paused):

@@ -119,8 +119,10 @@ def _stored_points(request: Request, run: RunState) -> list[tuple[PyTree, Option
             points.append((jax.device_get(state.z), known))
     record, sites = run.rows["sampling"], list(named_leaves(first.z))
     arrays = record.arrays
+    lost = [range(*loss["box"][1]) for loss in run.lost if loss["phase"] == "sampling"]
+    intact = [i for i in range(record.lengths[0]) if not any(i in rows for rows in lost)]
     if set(sites) <= arrays.get("positions", {}).keys():
-        for i in spaced(range(record.lengths[0]), _PROBED_DRAWS):
+        for i in spaced(intact, _PROBED_DRAWS):
             z = jax.tree.unflatten(
                 jax.tree.structure(first.z), [arrays["positions"][s][0, i] for s in sites]
             )

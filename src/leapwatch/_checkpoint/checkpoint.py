@@ -12,7 +12,8 @@ from filelock import FileLock, Timeout
 from leapwatch._backends.numpyro.start import Request
 from leapwatch._checkpoint import identity, store
 from leapwatch._checkpoint.behaviour import differs_at_draws, first_step
-from leapwatch._checkpoint.stored_run import MOST_HELD_BYTES, StoredRun
+from leapwatch._checkpoint.stored_rows import MOST_HELD_BYTES
+from leapwatch._checkpoint.stored_run import StoredRun
 from leapwatch._compat.numpyro import model_of
 from leapwatch._driver.launch import Job
 from leapwatch._driver.state import RunState, Schedule
@@ -27,7 +28,7 @@ from leapwatch._wrapper.wrapper import tracing
 _MIN_INTERVAL, _MAX_INTERVAL = 1.0, 30.0
 # Saves may take up this share of the time, and an interval may be this share of the run so far.
 _SHARE = 0.03
-_RESUMED = ("rows", "tallies", "latest", "running_seconds", "postprocess_seconds")
+_RESUMED = ("rows", "tallies", "latest", "running_seconds", "postprocess_seconds", "lost")
 
 
 class OtherRun(ValueError):
@@ -45,7 +46,7 @@ class Checkpoint:
         with tracing():
             self._identity, self._sites = identity.identify(request, settings)
         self._lock = FileLock(path / store.LOCK_NAME, blocking=False)
-        self._writes = self._failing = self._read_only = False
+        self._writes = self._failing = self._read_only = self._is_superseded = False
         self._saved_at: tuple[object, ...] = ()
         self._due = 0.0
         self._stored = self._find_own_run()
@@ -80,10 +81,10 @@ class Checkpoint:
         """Fill the run's state with what was saved before, and say in a sentence what that was."""
         if writes:
             self.claim()
-        self._writes = writes and not self._read_only
         with tracing():
             self._identity["step"] = first_step(self._request.kernel, job)
         self._stored = self._find_own_run()
+        self._writes = writes and not self._read_only and not self._is_superseded
         if self._stored is None or not self._resume(self._stored, run):
             return f"Saving to the checkpoint {self.path}."
         if run.finished:
@@ -173,8 +174,8 @@ class Checkpoint:
         except OSError as error:
             if not self._failing:
                 warnings.warn(
-                    f"Could not write to {self.path}: {error}. The run goes on with its draws in "
-                    "memory, and each later save tries to catch up.",
+                    f"Could not write to {self.path}: {error}. The run goes on and keeps its "
+                    "draws, and each later save tries to catch up.",
                     stacklevel=2,
                 )
             self._failing, run.save_failure = True, str(error)
@@ -193,7 +194,11 @@ class Checkpoint:
         if not runs:
             return None
         own = next((r for r in runs if r.header.note["identity"]["start"] == mine["start"]), None)
-        note = (own or runs[0]).header.note
+        note, samples = (own or runs[0]).header.note, self._schedule.samples
+        # A longer run that began as this one is kept, and gives the part that had finished.
+        self._is_superseded = bool(own and samples < own.schedule.samples)
+        if self._is_superseded and isinstance(own, StoredRun):
+            own = own.as_finished(samples) or own
         if own:
             cause = identity.difference(note["identity"], mine) or self._other_length(own.schedule)
         elif mine["start"] is None:
@@ -208,8 +213,10 @@ class Checkpoint:
     def _other_length(self, then: Schedule) -> str | None:
         now = self._schedule
         cause = f"other settings: num_samples was {then.samples} and is now {now.samples}"
-        if now.samples < then.samples or (now.samples and not then.samples):
+        if bool(now.samples) != bool(then.samples):
             return cause
+        if now.samples < then.samples:
+            return f"{cause}. To go on with it or load it, ask for at least {then.samples}"
         if left := (now.samples - then.samples) % now.thinning:
             # Thinning drops what is left over from the front, so it would keep other draws.
             return (
@@ -221,7 +228,7 @@ class Checkpoint:
     def _refusal(self, cause: str) -> OtherRun:
         error = OtherRun(
             f"The checkpoint at {self.path} is from a run with {cause}. It was left "
-            "untouched: delete it or choose another path to start anew."
+            "untouched. To start anew, choose another path or delete it."
         )
         error.path, error.cause = self.path, cause
         return error

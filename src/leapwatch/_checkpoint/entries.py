@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import shutil
 import zlib
 from pathlib import Path
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import zarr
 
+from leapwatch._checkpoint.durable import sync_tree
 from leapwatch._types import Groups
 
 _CHUNK_BYTES = 2**26
@@ -42,10 +42,7 @@ def write_entry(path: Path, entry: Entry) -> None:
         attributes={"index": index, "crc32": _checksum(index, payload)},
         config={"write_empty_chunks": True},
     )
-    for file in path.rglob("*"):
-        if file.is_file():
-            with file.open("rb+") as opened:
-                os.fsync(opened.fileno())
+    sync_tree(path)
 
 
 def read_entry(path: Path) -> Entry | None:

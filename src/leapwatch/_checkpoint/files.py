@@ -15,8 +15,11 @@ from typing import Any
 
 import numpy as np
 import zarr
-from zarr.storage import LocalStore, StorePath
+from zarr.buffer import default_buffer_prototype
+from zarr.storage import LocalStore, MemoryStore, StorePath
 
+from leapwatch._checkpoint.durable import replace_file
+from leapwatch._checkpoint.scratch import ScratchFile
 from leapwatch._record.layout import Variable
 from leapwatch._types import Index, Options
 
@@ -24,39 +27,40 @@ from leapwatch._types import Index, Options
 _CHUNK_BYTES, _MOST_ROWS, _MOST_COLUMNS = 2**19, 4096, 512
 _STATIC_COLUMNS = 2**22
 _UNSAFE = re.compile(r"[\\\x00-\x1f" + r':*?"<>|' * (os.name == "nt") + r"]|^\.*$|^zarr\.json$")
+# Windows keeps these names for devices, whatever follows a dot.
+_DEVICE = re.compile(r"^(con|prn|aux|nul|com[0-9]|lpt[0-9])(?= *(\.|$))", re.IGNORECASE)
 _LONGEST_NAME = 200
 
 
-def replace_file(path: Path, content: Any, sync: bool = True) -> None:
-    """Write all of it or nothing. With ``sync`` that holds through a power cut too."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        if sync:
-            file.flush()
-            os.fsync(file.fileno())
-    partial.replace(path)
+class _Folder(LocalStore):
+    """zarr's own store does not sync what it writes, and reads a missing chunk as its fill value.
 
+    Which pair of methods zarr calls depends on its configuration.
+    """
 
-class _Writing(LocalStore):
-    async def set(self, key: str, value: Any) -> None:
-        await asyncio.to_thread(replace_file, self.root / key, value.to_bytes())
+    def get_sync(self, key: str, *args: Any, **kwargs: Any) -> Any:
+        # zarr would merge new rows into the old chunk, and we write each chunk whole.
+        if not self.read_only:
+            return None
+        return default_buffer_prototype().buffer.from_bytes((self.root / key).read_bytes())
 
+    def set_sync(self, key: str, value: Any) -> None:
+        replace_file(self.root / key, value.to_bytes())
 
-class _Reading(LocalStore):
     async def get(self, key: str, *args: Any, **kwargs: Any) -> Any:
-        # zarr would read a missing chunk as zeros.
-        if (found := await super().get(key, *args, **kwargs)) is None:
-            raise FileNotFoundError(f"{self.root / key} is missing.")
-        return found
+        return await asyncio.to_thread(self.get_sync, key)
+
+    async def set(self, key: str, value: Any) -> None:
+        await asyncio.to_thread(self.set_sync, key, value)
 
 
 class TraceFiles:
     """The arrays of one run. Declaring one writes nothing."""
 
-    def __init__(self, folder: Path, ignores_case: bool) -> None:
-        self._folder, self._ignores_case = folder, ignores_case
+    def __init__(self, folder: Path, ignores_case: bool, avoids_devices: bool) -> None:
+        self._folder = folder
+        self._ignores_case, self._avoids_devices = ignores_case, avoids_devices
+        self._scratch = MemoryStore(ScratchFile())
         self._nodes: dict[str, Options] = {}
         self._paths: dict[tuple[str, str], str] = {}
         self._taken: set[str] = set()
@@ -97,12 +101,15 @@ class TraceFiles:
     def array(self, path: str, writes: bool = False) -> Any:
         """A zarr array with room for every row."""
         if (path, writes) not in self._handles:
-            store = _Writing(self._folder) if writes else _Reading(self._folder, read_only=True)
-            config: Any = {"write_empty_chunks": True}
-            metadata: Any = dict(self._nodes[path])
-            inner = zarr.AsyncArray(metadata, StorePath(store, path), config)
-            self._handles[path, writes] = zarr.Array(inner)
+            store = _Folder(self._folder, read_only=not writes)
+            self._handles[path, writes] = _open_array(self._nodes[path], store, path)
         return self._handles[path, writes]
+
+    def scratch_array(self, path: str, dtype: np.dtype) -> Any:
+        """An empty zarr array like that one, which does not depend on the folder."""
+        node = self._nodes[path]
+        node = node | _element_type(dtype) | {"codecs": node["codecs"][:1]}
+        return _open_array(node, self._scratch, path)
 
     def show(self, draws: Mapping[str, int], attrs: Mapping[str, Options]) -> None:
         """Show readers so many draws of each group. ``attrs`` has each group's, and the root's."""
@@ -112,7 +119,8 @@ class TraceFiles:
             group, dims = path.partition("/")[0], node["dimension_names"]
             sizes = zip(dims, node["shape"], strict=True)
             nodes[path] = node | {"shape": [draws[group] if d == "draw" else n for d, n in sizes]}
-            if dims == ["draw"] and draws[group] > (start := self._numbered.get(path, 0)):
+            if dims == ["draw"] and draws[group] > (done := self._numbered.get(path, 0)):
+                start = done - done % _MOST_ROWS
                 stop = min(draws[group] + _MOST_ROWS, node["shape"][0])
                 self.array(path, writes=True)[start:stop] = np.arange(start, stop)
                 self._numbered[path] = stop
@@ -139,20 +147,18 @@ class TraceFiles:
         attrs: Options | None = None,
     ) -> str:
         path = self._free_path(group, name)
-        kind = {"U": "string", "V": "float32"}.get(dtype.kind, dtype.name)
         first = {"name": "bytes", "configuration": {"endian": "little"}}
         grid = {"chunk_shape": list(chunks or _chunks(shape, _STATIC_COLUMNS))}
         self._nodes[path] = {
             "zarr_format": 3,
             "node_type": "array",
             "shape": list(shape),
-            "data_type": kind,
+            **_element_type(dtype),
             "dimension_names": [self._free_path(group, dim).partition("/")[2] for dim in dims],
             "chunk_grid": {"name": "regular", "configuration": grid},
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-            "fill_value": {"b": False, "i": 0, "u": 0, "U": "", "c": [0, 0]}.get(dtype.kind, "NaN"),
             "codecs": [
-                {"name": "vlen-utf8", "configuration": {}} if kind == "string" else first,
+                {"name": "vlen-utf8", "configuration": {}} if dtype.kind == "U" else first,
                 {"name": "crc32c"},
             ],
             "attributes": attrs or {},
@@ -162,13 +168,29 @@ class TraceFiles:
     def _free_path(self, group: str, name: str) -> str:
         """A variable's name is its folder's, unless the file system cannot take that."""
         if (group, name) not in self._paths:
-            short = _UNSAFE.sub("_", name).encode(errors="replace")[:_LONGEST_NAME]
+            safe = _UNSAFE.sub("_", name)
+            if self._avoids_devices:
+                safe = _DEVICE.sub(r"\1_", safe)
+            short = safe.encode(errors="replace")[:_LONGEST_NAME]
             path = f"{group}/{short.decode(errors='ignore')}"
             while (key := path.casefold() if self._ignores_case else path) in self._taken:
                 path += "_"
             self._taken.add(key)
             self._paths[group, name] = path
         return self._paths[group, name]
+
+
+def _open_array(node: Options, store: Any, path: str) -> Any:
+    config: Any = {"write_empty_chunks": True}
+    metadata: Any = dict(node)
+    return zarr.Array(zarr.AsyncArray(metadata, StorePath(store, path), config))
+
+
+def _element_type(dtype: np.dtype) -> Options:
+    return {
+        "data_type": {"U": "string", "V": "float32"}.get(dtype.kind, dtype.name),
+        "fill_value": {"b": False, "i": 0, "u": 0, "U": "", "c": [0, 0]}.get(dtype.kind, "NaN"),
+    }
 
 
 def _chunks(shape: Index, most: int) -> Index:

@@ -1,5 +1,6 @@
 """Reads checkpoint format 1, in which each run's folder holds an entry of rows for each save."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,27 @@ class OldRun:
 
     @property
     def finished(self) -> bool:
-        return self.read()[0].finished
+        return self._read(None)[0].finished
 
     @property
     def observed(self) -> dict[str, np.ndarray]:
         return {str(key[1]): x for key, x in self.header.arrays.items() if key[0] == "observed"}
 
-    def read(self, samples: int | None = None) -> tuple[RunState, bool]:
+    def read(self, samples: int | None = None) -> RunState:
+        run, damaged = self._read(samples)
+        if damaged and samples is not None:
+            raise ValueError(
+                f"{damaged} is damaged or missing, so the run cannot go on. "
+                "leapwatch.open_trace still gives the draws up to the damage."
+            )
+        if damaged:
+            message = f"{damaged} is damaged or missing: the draws from there on are left out."
+            warnings.warn(message, stacklevel=2)
+            run.stop_reason = "damaged"
+        return run
+
+    def _read(self, samples: int | None) -> tuple[RunState, Path | None]:
+        """The run, and the entry whose damage has cut it short."""
         listed = max(numbered(self.folder, "rows"), default=0)
         run, whole = self._rows(listed)
         number, state = next(
@@ -39,9 +54,11 @@ class OldRun:
         if state:
             saves.apply_state(run, state)
         # The very last save may simply be half written.
-        return run, whole < listed - 1 or (
-            samples is not None and listed > 1 and not state and not run.finished
-        )
+        if whole < listed - 1:
+            return run, self.folder / f"rows_{whole + 1}"
+        if samples is not None and listed > 1 and not state and not run.finished:
+            return run, self.folder / f"state_{whole}"
+        return run, None
 
     def _rows(self, most: int) -> tuple[RunState, int]:
         """The run as far as its saves are whole, and how many those are."""

@@ -7,15 +7,16 @@ The folder itself is the trace of the first run that makes draws. Any other call
 import dataclasses
 import json
 import shutil
-import warnings
 from pathlib import Path
 
+from leapwatch._checkpoint.durable import replace_file
 from leapwatch._checkpoint.entries import numbered, read_entry
-from leapwatch._checkpoint.files import group_node, replace_file, to_json
+from leapwatch._checkpoint.files import group_node, to_json
 from leapwatch._checkpoint.format_1 import OldRun
 from leapwatch._checkpoint.stored_run import CHECKPOINT_FORMAT, STATE, StoredRun
 from leapwatch._driver.state import RunState
 from leapwatch._record.record import Record
+from leapwatch._report.phrases import listed
 from leapwatch._types import Options
 
 LOCK_NAME = ".lock"
@@ -113,13 +114,11 @@ def _mark(path: Path) -> None:
 
 
 def resumable(stored: Stored, samples: int) -> RunState:
-    run, is_damaged = stored.read(samples)
-    if is_damaged or (
-        not run.states and not run.finished and any(t.iteration for t in run.tallies)
-    ):
+    run = stored.read(samples)
+    if not run.states and not run.finished and any(tally.iteration for tally in run.tallies):
         raise ValueError(
-            f"{stored.folder} is damaged before its last save, so the run cannot go on from it. "
-            "leapwatch.open_trace still gives the draws up to the damage."
+            f"The sampler's states in {stored.folder / STATE} are damaged or missing, so the run "
+            "cannot go on. leapwatch.open_trace still gives its draws."
         )
     return run
 
@@ -133,17 +132,16 @@ def open_record(path: Path, run: int = -1) -> Record:
     if not -len(runs) <= run < len(runs):
         raise IndexError(f"run={run}, but the checkpoint at {path} holds {len(runs)}.")
     stored = runs[run]
-    state, is_damaged = stored.read()
-    if is_damaged:
-        warnings.warn(f"{path} is damaged: the draws after the damage are left out.", stacklevel=3)
+    state = stored.read()
     for chain, tally in enumerate(state.tallies):
         if not (tally.timing.warmup or tally.timing.sampling):
             state.total_up(chain, state.meter(chain))
     if not state.schedule.warmup and stored is not runs[0]:
-        state.earlier = runs[0].read()[0]
+        state.earlier = runs[0].read()
     record, note = state.record(), stored.header.note
     record.attrs |= {"checkpointed": 1, "saved_at": stored.saved_at}
-    if is_damaged:
-        record.attrs["stop_reason"] = "damaged"
+    if others := [i for i, r in enumerate(runs) if r is not stored and r.schedule.samples]:
+        calls = listed([f"run={i}" for i in others])
+        record.note_skipped(f"the checkpoint's other runs (lw.open_trace gives {calls})")
     labels = {"observed": stored.observed, "dims": note["dims"], "coords": note.get("coords", {})}
     return dataclasses.replace(record, **labels)

@@ -4,44 +4,48 @@ A save writes the new rows, then an entry with the state that follows them, and 
 to other readers. It counts once that entry is whole.
 """
 
+import copy
 import dataclasses
 import json
-import math
+import os
 import time
-from collections.abc import Iterator
+import warnings
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from leapwatch._checkpoint import saves
-from leapwatch._checkpoint.entries import Entry, Key, flatten, remove_entry, write_entry
-from leapwatch._checkpoint.files import TraceFiles, group_node, replace_file, to_json
-from leapwatch._driver.state import PHASES, RunState, Schedule
-from leapwatch._model.trees import empty_aligned
+from leapwatch._checkpoint.durable import replace_file
+from leapwatch._checkpoint.entries import Entry, Key, flatten, read_entry, remove_entry, write_entry
+from leapwatch._checkpoint.files import TraceFiles, group_node, to_json
+from leapwatch._checkpoint.stored_rows import StoredRows
+from leapwatch._driver.state import RunState, Schedule
 from leapwatch._record import layout
-from leapwatch._record.disk import DiskArray
+from leapwatch._record.gaps import Loss
 from leapwatch._record.record import Record
+from leapwatch._report.phrases import listed, which_chains
 from leapwatch._timing.timing import Phase
 from leapwatch._types import Options
 
 CHECKPOINT_FORMAT = 2
 STATE = "sampler_state"
-# With more rows than this, a run leaves all but its statistics on disk.
-MOST_HELD_BYTES = 32_000_000
-_CHUNK_ROWS = 1024
 
 
 class StoredRun:
     def __init__(self, folder: Path, header: Entry) -> None:
         self.folder, self.header = folder, header
-        self._made_at = self._stamp()
-        self._state: Any
-        self._saves, self._state = next(saves.whole_states(folder / STATE), (0, None))
-        self._progress = self._state.note if self._state else self._shown_progress()
-        self.schedule = Schedule(**(self._progress or header.note)["schedule"])
-        self.saved_at = self._progress.get("saved_at", self._made_at / 1e9)
-        self._lay_out(saves.empty_run(header, self.schedule))
+        self._stamp = self._header_file.read_bytes()
+        # Read first, since a running writer shows a save only after it has written the state.
+        self._shown = self._shown_progress()
+        self._saves, state = next(saves.whole_states(folder / STATE), (0, None))
+        self._stand_at(state)
+
+    def _stand_at(self, state: Entry | None) -> None:
+        self._state = state
+        self._progress = state.note if state else self._shown
+        self.schedule = Schedule(**(self._progress or self.header.note)["schedule"])
+        self.saved_at = self._progress.get("saved_at") or self._header_file.stat().st_mtime
+        self._lay_out(saves.empty_run(self.header, self.schedule))
 
     @classmethod
     def create(cls, folder: Path, run: RunState, note: Options, observed: Options) -> "StoredRun":
@@ -55,6 +59,7 @@ class StoredRun:
             "sampler": run.sampler,
             "observed": {site: (x.shape, x.dtype.name) for site, x in observed.items()},
             "ignores case": (folder / STATE / "ZARR.JSON").exists(),
+            "avoids devices": os.name == "nt",
         }
         write_entry(folder / STATE / "header", header := Entry(note, arrays))
         stored = cls(folder, header)
@@ -68,62 +73,102 @@ class StoredRun:
     @property
     def is_shown(self) -> bool:
         """Whether other readers see the last save. A crash can come just before that."""
-        return self._progress == self._shown_progress()
+        return self._progress == self._shown
 
     @property
     def observed(self) -> dict[str, np.ndarray]:
-        paths = self._observed.items() if self._progress else ()
-        return {site: np.asarray(self._files.array(path)[...]) for site, path in paths}
+        observed = {}
+        for site, path in self._observed.items() if self._progress else ():
+            try:
+                observed[site] = np.asarray(self._files.array(path)[...])
+            except (FileNotFoundError, ValueError):
+                message = f"{self.folder / path} is damaged or missing, so those data are left out."
+                warnings.warn(message, stacklevel=2)
+        return observed
 
     def store_observed(self, observed: Options) -> None:
         if not self._progress:
             for site, path in self._observed.items():
                 self._files.fill(path, observed[site])
 
-    def read(self, samples: int | None = None) -> tuple[RunState, bool]:
-        """The last save, with room for ``samples``, and whether damage has cut its rows short."""
-        plan = dataclasses.replace(self.schedule, samples=samples or self.schedule.samples)
-        run, is_damaged = saves.empty_run(self.header, plan), False
+    def as_finished(self, samples: int) -> "StoredRun | None":
+        """The run as it was when it had finished with so many, if it was lengthened after that."""
+        state = read_entry(self._finished_path(samples))
+        if state is None:
+            return None
+        earlier = copy.copy(self)
+        earlier._shown = state.note
+        earlier._stand_at(state)
+        return earlier
+
+    def read(self, samples: int | None = None) -> RunState:
+        """The last save. With ``samples`` it is to go on to so many, and needs the folder no more.
+
+        What a damaged chunk held is NaN, and a warning names the file.
+        """
+        progress, state = self._progress, self._state
+        if _iterations(self._shown) > _iterations(progress):
+            path = self._state_path(self._saves + 1)
+            message = f"{path} is damaged or missing. The run can go on from the save before it."
+            warnings.warn(message, stacklevel=2)
+            if samples is None:
+                progress, state = self._shown, None
+        plan = Schedule(**(progress or self.header.note)["schedule"])
+        plan = dataclasses.replace(plan, samples=samples or plan.samples)
+        run = saves.empty_run(self.header, plan)
         self._lay_out(run)
-        if self._progress:
-            saves.apply_progress(run, self._progress)
-        if self._state:
-            saves.apply_state(run, self._state)
+        if progress:
+            saves.apply_progress(run, progress)
+        if state:
+            saves.apply_state(run, state)
         for phase, record in run.rows.items():
             lengths = [plan.rows_after(tally.iteration)[phase] for tally in run.tallies]
-            if sum(lengths) * row_bytes(record) > MOST_HELD_BYTES:
-                self._leave_on_disk(phase, record)
-            record.lengths = self._load(phase, record, lengths)
-            is_damaged |= record.lengths != lengths
-            self._saved[phase] = list(record.lengths)
-        return run, is_damaged
+            known = progress.get("lost", [])
+            run.lost += self._rows[phase].load(record, lengths, known, copies=samples is not None)
+        if run.lost:
+            warnings.warn(self._describe(run.lost), stacklevel=2)
+        return run
 
     def unsaved_bytes(self, run: RunState) -> int:
-        return sum(
-            (sum(record.lengths) - sum(self._saved[phase])) * row_bytes(record)
-            for phase, record in run.rows.items()
-        )
+        return sum(self._rows[phase].unsaved_bytes(record) for phase, record in run.rows.items())
 
     def save(self, run: RunState) -> None:
         """Add what is new. If this fails, the last save stands and the next one covers it."""
+        try:
+            self._write(run)
+        finally:
+            for phase, record in run.rows.items():
+                self._rows[phase].free_memory(record)
+
+    def _write(self, run: RunState) -> None:
+        if not self._header_file.exists() or self._header_file.read_bytes() != self._stamp:
+            raise FileNotFoundError("it has been moved, deleted or replaced")
+        if self._state and self.finished and run.schedule.samples > self.schedule.samples:
+            write_entry(self._finished_path(self.schedule.samples), self._state)
         for phase, record in run.rows.items():
-            for lane, own in self._each(phase, record):
-                start, stop = self._saved[phase][lane.start], record.lengths[lane.start]
-                for path, array in own if stop > start else ():
-                    self._files.array(path, writes=True)[lane, start:stop] = array[lane, start:stop]
+            self._rows[phase].write(record)
         self._files.write_filled()
         progress = saves.progress_of(run) | {"saved_at": time.time()}
+        if lost := [loss for loss in run.lost if self._rows[loss["phase"]].writes_over(loss)]:
+            progress["lost"] = lost
         if run.states and not run.states_lost:
             number = self._saves + 1
             write_entry(self._state_path(number), Entry(progress, saves.state_arrays(run)))
             self._saves = number
         self._show(run, progress)
         remove_entry(self._state_path(self._saves - 2))
-        self._progress, self._state = progress, None
+        self._progress, self._shown, self._state = progress, progress, None
         for phase, record in run.rows.items():
-            self._saved[phase] = list(record.lengths)
-            if sum(record.lengths) * row_bytes(record) > MOST_HELD_BYTES:
-                self._leave_on_disk(phase, record)
+            self._rows[phase].saved = list(record.lengths)
+
+    def _describe(self, lost: list[Loss]) -> str:
+        first, files = lost[0], [self.folder / loss["file"] for loss in lost]
+        chains, (start, stop) = first["box"][:2]
+        return (
+            f"Damaged or missing: {listed(files)}. The values there read as NaN, starting with "
+            f"{first['name']!r} in {which_chains(range(*chains))}, draws {start:,} to "
+            f"{stop - 1:,}. All else is intact. Restore the files from a backup, if you have one."
+        )
 
     def labelled(self, record: Record) -> Record:
         note = self.header.note
@@ -137,60 +182,16 @@ class StoredRun:
 
     def _lay_out(self, run: RunState) -> None:
         plan, note = run.schedule, self.header.note
-        self._files = TraceFiles(self.folder, note["ignores case"])
-        self._paths: dict[Phase, dict[tuple[str, str], str]] = {}
-        self._saved = {phase: [0] * plan.chains for phase in PHASES}
+        self._files = TraceFiles(
+            self.folder, note["ignores case"], note.get("avoids devices", False)
+        )
+        self._rows: dict[Phase, StoredRows] = {}
         self._has_masses = False
         for phase, rows in plan.rows_after(plan.total).items():
-            record, prefix = self.labelled(run.rows[phase]), "warmup_" * (phase == "warmup")
-            self._paths[phase] = {}
-            for (group, name), variable in layout.row_variables(record).items():
-                like = record.arrays[group][name]
-                self._paths[phase][group, name] = self._files.declare(
-                    variable._replace(group=prefix + variable.group),
-                    (plan.chains, rows, *like.shape[2:]),
-                    like.dtype,
-                    (note["lane"], _CHUNK_ROWS),
-                )
+            record = self.labelled(run.rows[phase])
+            self._rows[phase] = StoredRows(self._files, phase, record, rows, note["lane"])
         found = zip(record.observed, layout.observed_variables(record), strict=True)
         self._observed = {site: self._files.declare(v, x.shape, x.dtype) for site, (v, x) in found}
-
-    def _each(self, phase: Phase, record: Record) -> Iterator[tuple[slice, list[tuple[str, Any]]]]:
-        """For each lane of chains, every array with its path."""
-        own = [(path, record.arrays[g][name]) for (g, name), path in self._paths[phase].items()]
-        size = self.header.note["lane"]
-        return ((slice(i, i + size), own) for i in range(0, len(record.lengths), size))
-
-    def _load(self, phase: Phase, record: Record, lengths: list[int]) -> list[int]:
-        """Read every row, if only to check it, and give the lengths that are whole."""
-        for arrays in record.arrays.values():
-            for name, old in arrays.items():
-                if isinstance(old, np.ndarray):
-                    arrays[name] = empty_aligned(
-                        (len(lengths), max(lengths), *old.shape[2:]), old.dtype
-                    )
-        whole = np.array(lengths)
-        for lane, own in self._each(phase, record):
-            for path, array in own:
-                stored = self._files.array(path)
-                for start in range(0, whole[lane.start], stored.chunks[1]):
-                    rows = slice(start, min(start + stored.chunks[1], whole[lane.start]))
-                    try:
-                        found = stored[lane, rows]
-                    except (FileNotFoundError, ValueError):
-                        whole[lane] = start
-                        break
-                    if isinstance(array, np.ndarray):
-                        array[lane, rows] = found
-        return whole.tolist()
-
-    def _leave_on_disk(self, phase: Phase, record: Record) -> None:
-        for (group, name), path in self._paths[phase].items():
-            if isinstance(held := record.arrays[group][name], DiskArray):
-                held.forget()
-            elif group != "stats":
-                stored: Any = DiskArray(self._files.array(path), held.dtype, self._require_same)
-                record.arrays[group][name] = stored
 
     def _show(self, run: RunState, progress: Options) -> None:
         record = self.labelled(run.record())
@@ -223,18 +224,13 @@ class StoredRun:
     def _state_path(self, number: int) -> Path:
         return self.folder / STATE / f"state_{number}"
 
-    def _stamp(self) -> int:
-        header = self.folder / STATE / "header" / "zarr.json"
-        return header.stat().st_mtime_ns if header.exists() else 0
+    def _finished_path(self, samples: int) -> Path:
+        return self.folder / STATE / f"finished_{samples}"
 
-    def _require_same(self) -> None:
-        if self._stamp() != self._made_at:
-            raise FileNotFoundError(
-                f"This run's draws are too many to hold in memory, and {self.folder}, which had "
-                "them, has been moved or deleted. If it was moved, read it with lw.open_trace."
-            )
+    @property
+    def _header_file(self) -> Path:
+        return self.folder / STATE / "header" / "zarr.json"
 
 
-def row_bytes(record: Record) -> int:
-    every = (array for arrays in record.arrays.values() for array in arrays.values())
-    return sum(math.prod(array.shape[2:]) * array.dtype.itemsize for array in every)
+def _iterations(progress: Options) -> int:
+    return sum(tally["iteration"] for tally in progress.get("tallies", ()))

@@ -9,7 +9,7 @@ from leapwatch._types import Options
 
 _AS_THEY_ARE = (
     "sampler", "states", "adaptation", "running_seconds", "postprocess_seconds", "stop_reason",
-    "states_lost",
+    "states_lost", "lost",
 )  # fmt: skip
 
 

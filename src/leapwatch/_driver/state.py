@@ -11,6 +11,7 @@ import numpy as np
 
 from leapwatch._model.trees import named_leaves
 from leapwatch._record.attributes import TRACE_FORMAT, write_timing
+from leapwatch._record.gaps import Loss, loss_attributes
 from leapwatch._record.record import FEWEST_FOR_GEOMETRY, FEWEST_ROWS, Record, count_rows
 from leapwatch._report.phrases import which_chains
 from leapwatch._timing.meter import Meter, find_drift, pool_timings
@@ -86,6 +87,7 @@ class RunState:
         earlier: The separate warmup that this run went on from, if any.
         states_lost: Whether a finished checkpoint had no state, so that ``states`` are the first.
         save_failure: Why the checkpoint's latest save failed, if it did.
+        lost: What damage to a checkpoint has taken from the rows, which hold NaN there.
         rows: Each phase's rows so far.
         latest: The last rows of the first few chains, whether or not the run keeps them.
     """
@@ -100,6 +102,7 @@ class RunState:
     earlier: "RunState | None" = None
     states_lost: bool = False
     save_failure: str | None = None
+    lost: list[Loss] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         chains = self.schedule.chains
@@ -153,12 +156,15 @@ class RunState:
             names = self.adaptation[0].get(kind, {}) if self.adaptation else {}
             return {k: np.stack([self.adaptation[c][kind][k] for c in chains]) for k in names}
 
+        lost = [loss for loss in (self.earlier or self).lost if loss["phase"] == "warmup"]
+        lost += [loss for loss in self.lost if loss["phase"] == "sampling"]
         attrs = {
             "leapwatch_format": TRACE_FORMAT,
             "leapwatch_version": _version("leapwatch"),
             **write_timing(self.timing, self.chain_timings),
             "tuning_steps": (self.earlier or self).schedule.warmup,
             "thinning": self.schedule.thinning,
+            **loss_attributes(lost),
             **self.sampler,
         }
         if not self.finished:
@@ -272,7 +278,8 @@ class RunState:
             counts = np.full(len(seconds), self.schedule.thinning if phase == "sampling" else 1)
             for each, name in COUNT_NAMES.items():
                 unit, counts = (each, stats[name][own]) if name in stats else (unit, counts)
-            costs[phase] = seconds, counts
+            is_known = ~np.isnan(seconds + counts)
+            costs[phase] = seconds[is_known], counts[is_known]
         return unit, costs
 
 

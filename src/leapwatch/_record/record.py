@@ -82,11 +82,18 @@ class Record:
         """Sizes divide the final one, so that the last copy is a small one."""
         while room // _GROWTH >= max(needed, _LEAST_ROOM):
             room //= _GROWTH
-        new = empty_aligned((len(self.lengths), room, *like.shape[1:]), like.dtype)
+        # Integers that have lost some rows have become floats.
+        dtype = like.dtype if old is None else np.promote_types(old.dtype, like.dtype)
+        new = empty_aligned((len(self.lengths), room, *like.shape[1:]), dtype)
         if old is not None:
             for chain, length in enumerate(self.lengths):
                 new[chain, :length] = old[chain, :length]
         return new
+
+    def note_skipped(self, what: str) -> None:
+        """Name a part of the source that is not in the record, for a report to pass on."""
+        earlier = self.attrs.get("skipped")
+        self.attrs["skipped"] = f"{earlier}; {what}" if earlier else what
 
     def rows(self, chain: int, start: int = 0, groups: Collection[str] | None = None) -> Groups:
         """One chain's rows from ``start`` on."""

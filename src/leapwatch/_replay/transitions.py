@@ -71,6 +71,11 @@ def _replayable(mcmc: object) -> RunState:
             "This MCMC has no run to replay. Call mcmc.run(key, ...) first, outside jit, vmap and "
             "pmap, and with a chain_method that is not a callable."
         )
+    if lost := [loss["file"] for loss in run.lost if loss["group"] == "stats"]:
+        raise ValueError(
+            f"A replay needs the run's statistics, and its checkpoint has lost {lost[0]}. Restore "
+            "that file, or sample again."
+        )
     return run
 
 
