@@ -107,9 +107,11 @@ def wrong_files(folder, tmp_path):
         (tmp_path / name).write_bytes(content)
     xr.Dataset({"rain": ("day", [1.0])}).to_netcdf(tmp_path / "weather.nc")
     (tmp_path / "nothing").mkdir()
+    (tmp_path / "tables").mkdir()
+    shutil.copy(tmp_path / "table.csv", tmp_path / "tables")
     shutil.copytree(folder / "sound.zarr", tmp_path / "torn.zarr")
     (tmp_path / "torn.zarr/posterior/x/zarr.json").write_text("{")
-    return [*tmp_path.iterdir(), tmp_path / "missing.nc", tmp_path]
+    return [*tmp_path.iterdir(), tmp_path / "missing.nc"]
 
 
 def test_a_wrong_or_damaged_file_gets_one_line_that_names_it(leapwatch, folder, tmp_path):
@@ -118,6 +120,22 @@ def test_a_wrong_or_damaged_file_gets_one_line_that_names_it(leapwatch, folder, 
             status, out, err = leapwatch(*words, path)
             assert (status, out) == (2, ""), path
             assert re.fullmatch(f"leapwatch: .*{re.escape(path.name)}.*\n", err)
+
+
+def test_a_folder_of_runs_gets_a_report_on_each_and_the_worst_status(leapwatch, folder, tmp_path):
+    shutil.copy(folder / "sound.nc", tmp_path / "run_0001.nc")
+    assert leapwatch("diagnose", tmp_path) == leapwatch("diagnose", "sound.nc")
+    shutil.unpack_archive(STORED / "checkpoint_format_2.zip", tmp_path / "fit_0001.zarr")
+    assert (
+        leapwatch("diagnose", tmp_path)[0] == leapwatch("diagnose", tmp_path / "fit_0001.zarr")[0]
+    )
+    shutil.copy(folder / "diverged.nc", tmp_path / "run_0002.nc")
+    status, out, _ = leapwatch("diagnose", tmp_path)
+    assert status == 1
+    assert re.findall(r"(\w+\.\w+):\n", out) == ["fit_0001.zarr", "run_0001.nc", "run_0002.nc"]
+    status, out, err = leapwatch("diagnose", tmp_path, "--json")
+    assert (status, out) == (2, "")
+    assert "holds 3 runs: fit_0001.zarr, run_0001.nc and run_0002.nc. Pass one" in err
 
 
 def test_a_crash_is_not_taken_for_a_verdict(leapwatch, monkeypatch):

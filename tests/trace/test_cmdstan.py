@@ -1,5 +1,8 @@
 """CmdStan's files, as it wrote them and as they reach us after a copy, an edit or a crash."""
 
+import gzip
+import io
+import lzma
 import random
 import shutil
 from types import SimpleNamespace
@@ -104,7 +107,6 @@ def test_a_time_under_the_clocks_tick_is_a_bound(ridge):
 
 def test_every_way_of_naming_the_files_gives_the_same_run(ridge):
     expected, files = read_groups(ridge), sorted(ridge.glob("*.csv"))
-    (ridge / "data.csv").write_text("year,height\n60,18\n")
     fit = SimpleNamespace(csv_files=files[2:], diagnostic_files=files[:2])
     older = SimpleNamespace(runset=SimpleNamespace(csv_files=files[2:], diagnostic_files=["", ""]))
     outputs = tuple(map(str, files[2:]))
@@ -219,13 +221,17 @@ def without_a_row(content):
         ("output_1", without_a_row, "it has 399 draws, and its comments say 400"),
         ("output_1", lambda s: s.replace(b"slope", b"rise"), "different runs.*columns"),
         ("output_1", lambda s: s.replace(b"data.json", b"b.json"), "different runs.*data file"),
-        ("output_1", lambda s: b"a,b\n1,2\n", "latent_1.csv is a diagnostic_file, and its chain"),
+        ("output_1", lambda s: b"a,b\n1,2\n", "output_1.csv is not a chain"),
         ("latent_1", first_rows(10), "latent_1.csv is cut short"),
-        ("latent_1", lambda s: b"a,b\n1,2\n", "output_1.csv has no diagnostic_file, though other"),
+        ("output_1", None, "latent_1.csv is a diagnostic_file, and its chain"),
+        ("latent_1", None, "output_1.csv has no diagnostic_file, though other"),
     ],
 )
 def test_damage_is_named_in_one_line(ridge, name, change, message):
-    edit(ridge / f"{name}.csv", change)
+    if change:
+        edit(ridge / f"{name}.csv", change)
+    else:
+        (ridge / f"{name}.csv").unlink()
     with pytest.raises(ValueError, match=message) as caught:
         read_groups(ridge)
     assert "\n" not in str(caught.value)
@@ -270,3 +276,57 @@ def test_the_files_of_other_methods_beside_the_chains_are_skipped_and_named(stor
     report = lw.diagnose(ridge)
     assert (report.trustworthy, kinds(report)) == (before.trustworthy, kinds(before))
     assert "optimum.csv (from another method" in text(report)
+
+
+def with_index(content):
+    return pd.read_csv(io.BytesIO(content), comment="#").to_csv().encode()
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("again.csv", with_index),
+        ("again.txt", with_index),
+        ("again.csv", lambda s: s.decode().encode("utf-16")),
+        ("again.csv", lambda s: b"The second chain\n\n" + s),
+        ("again.tsv", lambda s: s.replace(b",", b"\t")),
+        ("again.csv.gz", lambda s: gzip.compress(s)[:2000]),
+        ("output_2.xlsx", lambda s: b"PK\x03\x04"),
+        ("output_2.csv.xz", lzma.compress),
+    ],
+)
+def test_a_chain_that_cannot_be_read_is_named_and_gives_no_verdict(ridge, name, change):
+    (ridge / name).write_bytes(change((ridge / "output_2.csv").read_bytes()))
+    for file in ("output_2.csv", "latent_1.csv", "latent_2.csv"):
+        (ridge / file).unlink()
+    with pytest.raises(ValueError, match=rf"{name} is (not a chain|damaged)"):
+        read_groups(ridge)
+
+
+def test_a_broken_link_to_a_chain_is_named(ridge):
+    (ridge / "output_3.csv").symlink_to("elsewhere.csv")
+    with pytest.raises(FileNotFoundError, match=r"output_3\.csv"):
+        read_groups(ridge)
+
+
+def test_other_tables_in_the_folder_are_named_and_logs_and_scripts_are_not(ridge):
+    expected = read_groups(ridge)["posterior"]
+    (ridge / "data.csv").write_text("year,height\n60,18\n")
+    (ridge / "summary.csv").write_text('name,Mean\n"lp__",-7.2\n"accept_stat__",0.9\n')
+    (ridge / "fit.R").write_text('# Runs Stan.\nskip <- c("lp__", "accept_stat__")\n')
+    (ridge / "output_1-stdout.txt").write_text("method = sample (Default)\n")
+    (ridge / "._output_1.csv").write_bytes(b"\0\5\x16\7")
+    (ridge / "more").mkdir()
+    shutil.copy(ridge / "output_1.csv", ridge / "more")
+    assert read_groups(ridge)["posterior"].equals(expected)
+    assert "; data.csv, more and summary.csv (in the folder, but" in text(lw.diagnose(ridge))
+
+
+@pytest.mark.parametrize("packed", ["*.csv", "output_2.csv"])
+def test_files_that_gzip_has_packed_read_the_same(ridge, packed):
+    expected = read_groups(ridge)
+    for file in list(ridge.glob(packed)):
+        file.with_suffix(".csv.gz").write_bytes(gzip.compress(file.read_bytes()))
+        file.unlink()
+    assert same(read_groups(ridge), expected)
+    assert same(read_groups(sorted(ridge.glob("output*"))), expected)

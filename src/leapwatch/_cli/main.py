@@ -83,7 +83,12 @@ def _parser() -> argparse.ArgumentParser:
         "program", nargs=argparse.REMAINDER, metavar="PROGRAM ARGS", help="as for python"
     )
     one = command("diagnose", "say whether a run can be trusted, and what to change")
-    one.add_argument("paths", nargs="+", metavar="PATH", help=f"{_SOURCES}; or one run's CSV files")
+    one.add_argument(
+        "paths",
+        nargs="+",
+        metavar="PATH",
+        help=f"{_SOURCES}; one run's CSV files; or a folder of runs",
+    )
     one.add_argument("--json", action="store_true", help="print the report as JSON")
     one.add_argument("--html", metavar="FILE", help="also write it, with plots, as one HTML file")
     one.set_defaults(run=_diagnose)
@@ -96,13 +101,29 @@ def _parser() -> argparse.ArgumentParser:
 
 def _diagnose(options: argparse.Namespace) -> int:
     from leapwatch._arguments import local_path
+    from leapwatch._trace.folders import stored_runs
+
+    runs = stored_runs(local_path(options.paths[0])) if len(options.paths) == 1 else []
+    # JSON and a page hold one report, so for those the reader asks which run is meant.
+    if len(runs) < 2 or options.json or options.html is not None:
+        return _BY_TRUST[_diagnose_run(options.paths, options)]
+    verdicts: list[bool | None] = []
+    for run in runs:
+        if verdicts:
+            print()
+        print(encodable(printable(f"{run}:"), sys.stdout))
+        verdicts.append(_diagnose_run([str(run)], options))
+    return _BY_TRUST[min(verdicts, key=[False, None, True].index)]
+
+
+def _diagnose_run(paths: list[str], options: argparse.Namespace) -> bool | None:
+    from leapwatch._arguments import local_path
     from leapwatch._cli.progress import progress_lines
     from leapwatch._diagnose.api import read_and_diagnose
     from leapwatch._page.api import page_path, write_page
     from leapwatch._report.report import report_text
 
     page = None if options.html is None else page_path(options.html)
-    paths = options.paths
     try:
         record, report = read_and_diagnose(paths, progress_bar=True)
     except ValueError as error:
@@ -115,7 +136,7 @@ def _diagnose(options: argparse.Namespace) -> int:
     print(report.to_json() if options.json else report_text(report))
     if page:
         write_page(page, record, report)
-    return _BY_TRUST[report.trustworthy]
+    return report.trustworthy
 
 
 def _compare(options: argparse.Namespace) -> int:

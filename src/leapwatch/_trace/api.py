@@ -72,5 +72,6 @@ def open_trace(path: str | os.PathLike[str], *, run: int = -1) -> "Trace":
     """
     from leapwatch._checkpoint.store import open_record
     from leapwatch._trace.export import trace_from_record
+    from leapwatch._trace.folders import only_run
 
-    return trace_from_record(open_record(local_path(path), run))
+    return trace_from_record(open_record(only_run(local_path(path)), run))

@@ -13,7 +13,7 @@ from leapwatch._record.record import Record
 from leapwatch._report.phrases import listed
 from leapwatch._trace import flat
 from leapwatch._trace.foreign_timing import Spent, timing_attributes
-from leapwatch._trace.stan_csv import OtherMethod, StanCsv, is_stan_csv, read_stan_csv
+from leapwatch._trace.stan_csv import OtherMethod, StanCsv, mentions_stan_columns, read_stan_csv
 from leapwatch._types import Groups, Options
 
 _STATS = {
@@ -43,12 +43,6 @@ class _StanChain(NamedTuple):
     def span(self, phase: str) -> range:
         warm = min(self.output.warmup_rows, self.rows)
         return range(warm) if phase == "warmup" else range(warm, self.rows)
-
-
-def csv_files(folder: Path) -> list[Path]:
-    """A folder's chains and diagnostic files. An empty file is kept, so that it is reported."""
-    found = (path for path in sorted(folder.iterdir()) if path.suffix.lower() == ".csv")
-    return [p for p in found if p.is_file() and (is_stan_csv(p) or not p.stat().st_size)]
 
 
 def read_cmdstan(paths: Sequence[Path]) -> Record:
@@ -149,9 +143,10 @@ def _named_by(output: StanCsv) -> list[Path]:
     for text in filter(None, output.settings.get("diagnostic_file", "").split(",")):
         # This kind of path splits at either slash. With num_chains, CmdStan adds each chain's id.
         name = PureWindowsPath(text)
-        found += output.path.parent.glob(glob.escape(name.name) or "*.csv")
-        found += output.path.parent.glob(f"{glob.escape(name.stem)}_[0-9]*.csv")
-    return [path for path in sorted(set(found)) if path.is_file() and is_stan_csv(path)]
+        for pattern in (glob.escape(name.name) or "*.csv", f"{glob.escape(name.stem)}_[0-9]*.csv"):
+            found += output.path.parent.glob(pattern)
+            found += output.path.parent.glob(f"{pattern}.gz")
+    return [path for path in sorted(set(found)) if path.is_file() and mentions_stan_columns(path)]
 
 
 def _settings(file: StanCsv) -> Options:

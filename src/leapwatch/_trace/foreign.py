@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from leapwatch._record.gaps import without_padding
 from leapwatch._record.record import Record
 from leapwatch._trace.foreign_timing import Spent, timing_attributes
 from leapwatch._trace.nutpie import is_nutpie, read_nutpie
@@ -29,7 +30,10 @@ def in_our_terms(record: Record) -> Record:
     """Change a record that was just read from a trace. The trace's arrays are left as they are."""
     if is_nutpie(record) and "leapwatch_timing" not in record.attrs:
         read_nutpie(record)
-    elif "sampler" not in record.attrs:
+    else:
+        record = without_padding(record)
+        record.warmup = record.warmup and without_padding(record.warmup)
+    if "sampler" not in record.attrs:
         record.attrs |= _origin(record)
     for phase in filter(None, (record, record.warmup)):
         phase.arrays["stats"] = _statistics(phase.arrays.get("stats", {}), record.attrs)
@@ -65,13 +69,13 @@ def _pymc_timing(record: Record) -> Options:
     """PyMC's NUTS clocks each of its own iterations."""
     phases = {}
     for phase, own in (("warmup", record.warmup), ("sampling", record)):
-        stats = own.arrays.get("stats", {}) if own else {}
+        if own is None:
+            continue
+        stats = own.arrays.get("stats", {})
         if all(key in stats and stats[key].ndim == 2 for key in ("perf_counter_diff", "n_steps")):
             seconds, steps = (np.nansum(stats[k], axis=1) for k in ("perf_counter_diff", "n_steps"))
-            length = stats["n_steps"].shape[1]
-            phases[phase] = [
-                Spent(float(s), length, int(n)) for s, n in zip(seconds, steps, strict=True)
-            ]
+            totals = zip(seconds, own.lengths, steps, strict=True)
+            phases[phase] = [Spent(float(s), length, int(n)) for s, length, n in totals]
     if "sampling" not in phases:
         return {}
     chains = [dict(zip(phases, each, strict=True)) for each in zip(*phases.values(), strict=False)]

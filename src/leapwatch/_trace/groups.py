@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import replace
+from numbers import Real
 
 import numpy as np
 import xarray as xr
@@ -10,13 +11,14 @@ import xarray as xr
 from leapwatch._record.layout import GROUP_NAMES
 from leapwatch._record.names import Names
 from leapwatch._record.record import Record
+from leapwatch._report.phrases import quoted
 from leapwatch._types import Options
 
 _ROWS = ("chain", "draw")
 
 
 def record_from_groups(groups: Mapping[str, xr.Dataset], attrs: Options) -> Record:
-    """Arrays in memory are shared. Variables that are not numbers, or are empty, are left out."""
+    """Arrays in memory are shared. A variable that is not real numbers by draw is only named."""
     if not groups.keys() & {"posterior", "sample_stats"}:
         raise ValueError(
             f"This trace has no posterior group, only {list(groups)}. Pass one that holds draws."
@@ -30,6 +32,9 @@ def record_from_groups(groups: Mapping[str, xr.Dataset], attrs: Options) -> Reco
     attrs = {**attrs, **posterior.attrs, **getattr(groups.get("sample_stats"), "attrs", {})}
     record = _phase(groups, "", attrs)
     assert record
+    read = set(map(Names.read(attrs).variable, record.arrays.get("draws", ())))
+    if unread := [str(k) for k, x in posterior.data_vars.items() if x.size and k not in read]:
+        record.note_skipped(f"{quoted(unread)} (not real numbers by chain and draw)")
     # A zarr store of nutpie's has the labels of its flat vectors with the statistics.
     stats = groups.get("sample_stats", xr.Dataset())
     record.coords = {
@@ -93,10 +98,17 @@ def _arrays(
             if not np.isin(like[dim], group[dim]).all():
                 return {}
             group = group.sel({dim: like[dim].values})
-    return {
-        str(name): variable.transpose(*lead, ...).values
+    found = {
+        str(name): _with_numbers(variable.transpose(*lead, ...).values)
         for name, variable in group.data_vars.items()
         if set(lead) <= set(variable.dims)
-        and variable.dtype.kind in "biuf"
         and all(size for dim, size in variable.sizes.items() if dim not in lead)
     }
+    return {name: values for name, values in found.items() if values.dtype.kind in "biuf"}
+
+
+def _with_numbers(values: np.ndarray) -> np.ndarray:
+    """Booleans become objects when xarray pads them with NaN."""
+    if values.dtype == object and all(isinstance(x, Real | np.bool_) for x in values.flat):
+        return values.astype(float)
+    return values

@@ -12,25 +12,28 @@ from leapwatch._arguments import local_path
 from leapwatch._checkpoint.store import is_checkpoint, open_record
 from leapwatch._compat.arviz import Datasets, Trace, groups_of, is_trace, make_trace
 from leapwatch._driver.results import Results
+from leapwatch._record.gaps import without_losses
 from leapwatch._record.record import Record
-from leapwatch._trace.cmdstan import csv_files, read_cmdstan
+from leapwatch._report.phrases import listed
+from leapwatch._trace.cmdstan import read_cmdstan
 from leapwatch._trace.export import groups_from_record
+from leapwatch._trace.folders import cmdstan_contents, is_stored_run, is_zarr_trace, only_run
 from leapwatch._trace.foreign import in_our_terms
 from leapwatch._trace.groups import record_from_groups
 from leapwatch._trace.runs import record_of
-from leapwatch._trace.stan_csv import is_stan_csv
+from leapwatch._trace.stan_csv import starts_as_stan_csv
 from leapwatch._types import Options
 
 
 def read_record(source: object) -> Record:
     """Whichever sampler made the run, its statistics and attributes have our names."""
     if isinstance(source, numpyro.infer.MCMC | Results):
-        return record_of(source)
+        return without_losses(record_of(source))
     found = read_source(source)
     if isinstance(found, Record):
-        return found
+        return without_losses(found)
     attrs = {str(name): value for name, value in found.attrs.items()}
-    return in_our_terms(record_from_groups(groups_of(found), attrs))
+    return in_our_terms(without_losses(record_from_groups(groups_of(found), attrs)))
 
 
 def read_groups(source: object) -> Datasets:
@@ -43,15 +46,22 @@ def read_source(source: object) -> Record | Trace:
     if isinstance(source, Record) or is_trace(source):
         return source
     paths = _paths(source)
-    files = [f for p in paths for f in (csv_files(p) if p.is_dir() else [p] * _is_csv(p))]
-    if len(paths) == 1 and not files:
-        return _read_stored(paths[0])
-    if odd := [p for p in paths if p not in files and not (p.is_dir() and csv_files(p))]:
-        raise ValueError(
-            f"{odd[0]} is not CmdStan's output. Only its files can make up one run together: pass "
-            "any other by itself."
-        )
-    return read_cmdstan(files)
+    if len(paths) == 1 and not _holds_chains(paths[0]):
+        return _read_stored(only_run(paths[0]))
+    files, others = [], []
+    for path in paths:
+        if not _holds_chains(path):
+            raise ValueError(
+                f"{path} is not CmdStan's output. Only its files can make up one run together: "
+                "pass any other by itself."
+            )
+        chains, beside = cmdstan_contents(path) if path.is_dir() else ([path], [])
+        files += chains
+        others += [other.name for other in beside]
+    record = read_cmdstan(files)
+    if others:
+        record.note_skipped(f"{listed(others)} (in the folder, but not in CmdStan's format)")
+    return record
 
 
 def _paths(source: object) -> list[Path]:
@@ -76,14 +86,19 @@ def _paths(source: object) -> list[Path]:
     return paths
 
 
-def _is_csv(file: Path) -> bool:
-    return file.suffix.lower() == ".csv" or is_stan_csv(file)
+def _holds_chains(path: Path) -> bool:
+    if path.is_dir():
+        return not is_stored_run(path) and bool(cmdstan_contents(path).chains)
+    return path.name.lower().endswith((".csv", ".csv.gz")) or starts_as_stan_csv(path)
 
 
 def _read_stored(path: Path) -> Record | Trace:
-    if path.is_dir() and (is_checkpoint(path) or not _is_zarr_trace(path)):
-        if not (path / "zarr.json").exists() and any(path.glob("*.csv")):
-            raise ValueError(f"None of the CSV files in {path} is a chain from CmdStan.")
+    if path.is_dir() and (is_checkpoint(path) or not is_zarr_trace(path)):
+        if not is_stored_run(path) and (others := cmdstan_contents(path).others):
+            raise ValueError(
+                f"{path} holds no trace, checkpoint or chain in CmdStan's format, only "
+                f"{listed([other.name for other in others])}. Pass the run's own folder or files."
+            )
         return open_record(path)
     options: Options = {"engine": "zarr", "consolidated": False} if path.is_dir() else {}
     try:
@@ -99,7 +114,3 @@ def _read_stored(path: Path) -> Record | Trace:
         raise ValueError(
             f"{path} is damaged, or is not a netCDF or zarr trace or CmdStan's CSV: {cause}."
         ) from error
-
-
-def _is_zarr_trace(folder: Path) -> bool:
-    return any(folder.glob("*/.zgroup")) or (folder / "posterior" / "zarr.json").exists()

@@ -3,10 +3,16 @@
 The format is in the CmdStan User's Guide, "Stan CSV File Format".
 """
 
+import contextlib
+import gzip
+import io
 import math
 import re
+import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +20,13 @@ _SETTING = re.compile(r"#\s*(\w+)\s*=\s*(.*?)\s*(?:\(Default\))?$")
 _ELAPSED = re.compile(r"([\d.e+-]+) seconds \((Warm-up|Sampling)\)")
 _PHASES = {"Warm-up": "warmup", "Sampling": "sampling"}
 _METRIC_ROW = re.compile(r"#\s*[\d.-][\d.e+, -]*$")
+_START = re.compile(r'[\s"]*(lp__|#\s*stan_version)')
+# A row that names the sampler's columns, or CmdStan's first comment. stansummary's table has
+# neither.
+_MENTION = re.compile(
+    r"lp__.*accept_stat__|accept_stat__.*lp__|^\W*lp__\W+[a-z]|stan_version_major"
+)
+_LINES_SEARCHED, _LONGEST_SEARCHED = 200, 10_000
 
 
 class OtherMethod(ValueError):
@@ -77,17 +90,41 @@ class StanCsv:
         return math.ceil(self.number("num_samples", self.draws * self.thinning) / self.thinning)
 
 
-def is_stan_csv(path: Path) -> bool:
-    """By how it starts, which tells it from the data and profiles that may lie beside it."""
-    with path.open(encoding="utf-8-sig", errors="replace") as lines:
-        return bool(re.match(r'[\s"]*(lp__|#.*stan)', lines.read(200), re.IGNORECASE))
+def starts_as_stan_csv(path: Path) -> bool:
+    """The test for a file of any name, which may be a script or a log."""
+    with path.open("rb") as file:
+        return bool(_START.match(_letters(file.read(200))))
+
+
+def mentions_stan_columns(path: Path) -> bool:
+    """The test for a table, which may have a title, an index or another encoding by now.
+
+    An empty file passes, since that is what a chain leaves if it fails at once.
+    """
+    with _opened(path) as file:
+        lines = [file.readline(_LONGEST_SEARCHED) for _ in range(_LINES_SEARCHED)]
+    return not lines[0] or any(_MENTION.search(_letters(line)) for line in lines)
+
+
+def _letters(content: bytes) -> str:
+    """Its ASCII characters, which are the same in UTF-16 apart from the zeros."""
+    return content.replace(b"\0", b"").decode("ascii", errors="ignore")
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            yield file
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"{path} is damaged: {error}.") from error
 
 
 def read_stan_csv(path: Path) -> StanCsv:
     file = StanCsv(path)
     rows: list[np.ndarray] = []
     # Only the paths in its comments can be other than ASCII.
-    with path.open(encoding="utf-8-sig", errors="replace") as lines:
+    with _opened(path) as content, io.TextIOWrapper(content, "utf-8-sig", "replace") as lines:
         for number, raw in enumerate(lines, 1):
             # A last line with no end is still being written, and may stop within a number.
             if not raw.endswith("\n") or not (line := raw.replace('"', "").strip().rstrip(",")):
@@ -132,7 +169,8 @@ def _check_header(file: StanCsv) -> None:
     if file.columns[:2] != ["lp__", "accept_stat__"]:
         raise ValueError(
             f"{file.path} is not a chain as CmdStan writes it: that is UTF-8 text with a line of "
-            "column names that starts 'lp__,accept_stat__'."
+            "column names that starts 'lp__,accept_stat__'. Restore the original, or pass "
+            "only the other files."
         )
     if "stepsize__" not in file.columns:
         raise OtherMethod(f"{file.path} is from fixed_param, which makes no Markov chain.")
