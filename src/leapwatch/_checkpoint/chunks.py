@@ -13,7 +13,7 @@ Box = tuple[slice, ...]
 _CHUNKS_AT_ONCE = 16
 
 
-class Rows(NamedTuple):
+class ReadRows(NamedTuple):
     """Some rows of the chains that share their chunks. ``values`` is NaN in each ``damaged``."""
 
     box: Box
@@ -33,7 +33,7 @@ def write_rows(stored: Any, array: Any, lane: slice, start: int, stop: int) -> N
         stored[box] = np.nan_to_num(values) if _is_integer(stored.dtype) else values
 
 
-def read_rows(stored: Any, lengths: Sequence[int], lost: Sequence[Box]) -> Iterator[Rows]:
+def read_rows(stored: Any, lengths: Sequence[int], lost: Sequence[Box]) -> Iterator[ReadRows]:
     """Each chain's rows in order. ``lost`` is what earlier damage took from chunks now whole."""
     lane, height = stored.chunks[:2]
     for chain in range(0, len(lengths), lane):
@@ -41,7 +41,7 @@ def read_rows(stored: Any, lengths: Sequence[int], lost: Sequence[Box]) -> Itera
             box = (*rows, *_columns(stored))
             gaps = [gap for gap in lost if (gap[0].start, gap[1].start) == (chain, rows[1].start)]
             values = None if gaps else _read(stored, box)
-            yield _salvage(stored, box, gaps) if values is None else Rows(box, values, [])
+            yield _salvage(stored, box, gaps) if values is None else ReadRows(box, values, [])
 
 
 def chunk_name(stored: Any, box: Box) -> str:
@@ -54,7 +54,7 @@ def type_with_nan(dtype: np.dtype) -> np.dtype:
     return np.dtype(float) if _is_integer(dtype) else dtype
 
 
-def _salvage(stored: Any, box: Box, gaps: list[Box]) -> Rows:
+def _salvage(stored: Any, box: Box, gaps: list[Box]) -> ReadRows:
     shape = [part.stop - part.start for part in box]
     values, damaged = np.full(shape, np.nan, type_with_nan(stored.dtype)), {}
     for gap in gaps:
@@ -67,7 +67,7 @@ def _salvage(stored: Any, box: Box, gaps: list[Box]) -> Rows:
             values[:, :, *chunk[2:]] = found
     for gap in damaged.values():
         values[:, : gap[1].stop - gap[1].start, *gap[2:]] = np.nan
-    return Rows(box, values, list(damaged.values()))
+    return ReadRows(box, values, list(damaged.values()))
 
 
 def _read(stored: Any, box: Box) -> np.ndarray | None:

@@ -97,6 +97,7 @@ class StoredRows:
             lost = [tuple(slice(*bounds) for bounds in box) for box in own]
             on_disk = is_large and group != "stats"
             array: Any
+            damaged: list[Box]
             if on_disk and not copies and _is_intact(stored, lengths, lost):
                 array, damaged = DiskArray(stored, dtype), []
             else:
