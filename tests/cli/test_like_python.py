@@ -10,6 +10,7 @@ import zipapp
 
 import pytest
 
+pytestmark = pytest.mark.stack
 WHO_AM_I = """
     import sys
     print(__name__, __file__, __package__, __cached__, type(__loader__).__name__, __doc__)

@@ -82,6 +82,7 @@ def test_a_script_runs_as_under_python_and_each_run_is_saved_and_reported(tmp_pa
     assert "<h1>" in (tmp_path / "report.html").read_text("utf-8")
 
 
+@pytest.mark.stack
 def test_a_run_that_cannot_be_saved_fails_the_command_though_the_program_goes_on(tmp_path):
     # ArviZ 1.x comes first, which leaves NumPyro half loaded.
     (tmp_path / "fits.py").write_text(REFUSED)

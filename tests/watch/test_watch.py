@@ -1,6 +1,7 @@
 """`watch`: the program's runs get our driver, and its results stay as they are."""
 
 import pickle
+import signal
 import threading
 
 import arviz as az
@@ -22,6 +23,7 @@ START = np.ones(2, np.float32)
 
 class Labs(MCMC):
     calls = 0
+    __hash__ = None
 
     def run(self, *args, **kwargs):
         self.calls += 1
@@ -182,6 +184,25 @@ def test_a_checkpoint_that_fails_in_mid_run_is_a_loss_though_warnings_are_off(
         assert fit().get_samples().shape == (60, 2)
     assert block.losses == ["the checkpoint of run 1 is incomplete: No space left."]
     assert block.losses[0] in capsys.readouterr().err
+
+
+def test_a_timeout_that_the_program_raises_by_a_signal_reaches_it_while_the_run_starts():
+    alarms = [signal.SIGUSR1]
+
+    def model():
+        if alarms:
+            signal.raise_signal(alarms.pop())
+        normal()
+
+    def time_out(*_):
+        raise TimeoutError
+
+    before = signal.signal(signal.SIGUSR1, time_out)
+    try:
+        with lw.watch(), pytest.raises(TimeoutError):
+            MCMC(infer.NUTS(model), num_warmup=1, num_samples=1).run(KEY)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
 
 
 def test_every_run_that_is_left_to_numpyro_is_named(monkeypatch, capsys):

@@ -14,6 +14,7 @@ from typing import Any, TextIO
 from leapwatch._cli.program import execute
 from leapwatch._cli.runs import Runs
 from leapwatch._compat import python
+from leapwatch._compat.signals import is_from_signal_handler
 from leapwatch._display.stream import say
 from leapwatch._watch.api import Block, inside, opened, patch
 
@@ -81,7 +82,10 @@ def _finish(runs: Runs, page: Path | None, stderr: TextIO) -> None:
             sys.stdout.flush()
         with inside(), contextlib.redirect_stderr(stderr):
             runs.report(page)
-    except KeyboardInterrupt:
+    # By Ctrl-C, or by what a signal handler of the program's raises.
+    except BaseException as error:
+        if not isinstance(error, KeyboardInterrupt) and not is_from_signal_handler(error):
+            raise
         say("leapwatch: the report was interrupted.")
         if page:
             runs.losses.append(f"writing {page} was interrupted.")

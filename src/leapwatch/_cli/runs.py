@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from leapwatch._compat.signals import is_from_signal_handler
 from leapwatch._display.stream import Stream, say
 from leapwatch._report.text import duration
 from leapwatch._watch.api import WatchedRun
@@ -138,3 +139,5 @@ def _reported(task: str, losses: list[str] | None = None) -> Iterator[None]:
         say(f"leapwatch: {failure}")
         if losses is not None:
             losses.append(failure)
+        if is_from_signal_handler(error):
+            raise

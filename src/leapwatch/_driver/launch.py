@@ -7,6 +7,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
 
+from leapwatch._compat.signals import is_from_signal_handler
 from leapwatch._driver.loop import Loop, Sampler
 from leapwatch._driver.loop_cache import LoopCache
 from leapwatch._driver.placement import Placement, cores, place
@@ -77,6 +78,8 @@ def launch(setup: Setup, cache: LoopCache, on_stage: Callable[[str], None], bega
                 request(*setup.precompile(), place(count, setup.parallel, setup.inputs))
         # The model can raise anything. If it is truly at fault, it does so again just below.
         except Exception as error:
+            if is_from_signal_handler(error):
+                raise
             _log.info("The loop could not be compiled ahead of initialisation: %r", error)
 
     first = setup.starts[0]()

@@ -2,10 +2,10 @@
 
 import copy
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import jax
 import numpyro.infer
@@ -15,6 +15,7 @@ from leapwatch._compat import numpyro as private
 from leapwatch._compat import python
 from leapwatch._compat.callers import pymc_call
 from leapwatch._compat.jax import under_transform
+from leapwatch._compat.signals import is_from_signal_handler
 from leapwatch._display.stream import is_silenced, say
 from leapwatch._driver.results import state_of
 from leapwatch._sampling.mcmc import (
@@ -33,7 +34,8 @@ from leapwatch._watch.pymc import PymcRun
 
 # Later runs show their bar only if they take a while.
 _MOST_SHOWN, _QUIET_SECONDS = 10, 3.0
-_twins: WeakKeyDictionary[object, MCMC] = WeakKeyDictionary()
+# By the id of the program's object, since a subclass need not be hashable.
+_twins: dict[int, MCMC] = {}
 
 
 def watch_call(
@@ -80,11 +82,13 @@ def _run_twin(
     blocks: Sequence[Block], number: int, mcmc: numpyro.infer.MCMC, args: Args, kwargs: Options
 ) -> Exception | None:
     """Gives the error that kept the run from starting, if one did."""
-    previous, call, twin = _twins.get(mcmc), private.planned_call(mcmc), None
+    previous, call, twin = _twins.get(id(mcmc)), private.planned_call(mcmc), None
     assert call
     try:
         named = PymcRun.of(pymc_call(), mcmc, _notice)
-        twin = _twins[mcmc] = _twin(mcmc, call.samples, named, previous)
+        twin = _twins[id(mcmc)] = _twin(mcmc, call.samples, named, previous)
+        if previous is None:
+            weakref.finalize(mcmc, _twins.pop, id(mcmc))
         given = kwargs | (named.options(kwargs) if named else {})
         if call.is_warmup:
             given["collect_warmup"] = call.collects
@@ -96,6 +100,8 @@ def _run_twin(
         if twin and state_of(twin) is not state_of(previous):
             raise
         private.forget_initialisation(mcmc.sampler)
+        if is_from_signal_handler(error):
+            raise
         return error
     finally:
         if twin and state_of(twin) is not state_of(previous):
