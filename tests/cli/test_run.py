@@ -53,6 +53,15 @@ except RuntimeError:
 atexit.register(fit, jax.random.key(0))
 """
 
+KILLED_IN_REPORT = """
+import atexit, signal
+from leapwatch._cli.runs import Runs
+
+Runs.report = lambda *_: signal.raise_signal(signal.SIGTERM)
+out = open("out.txt", "w")
+atexit.register(out.write, "kept")
+"""
+
 
 def leapwatch_run(folder, *words):
     words = [sys.executable, "-m", "leapwatch", "run", *words]
@@ -91,6 +100,13 @@ def test_a_run_that_cannot_be_saved_fails_the_command_though_the_program_goes_on
     assert [file.name for file in (tmp_path / "out").iterdir()] == ["run_0001.nc"]
     assert "run 3 cannot be saved, because Python is exiting." in done.stderr
     assert done.stderr.endswith("run 2 cannot be saved, because it is inside jit, vmap or pmap.\n")
+
+
+def test_a_signal_during_the_report_ends_the_report_and_not_the_programs_output(tmp_path):
+    (tmp_path / "killed.py").write_text(KILLED_IN_REPORT)
+    done = leapwatch_run(tmp_path, "killed.py")
+    assert (done.returncode, done.stderr) == (0, "leapwatch: the report was interrupted.\n")
+    assert (tmp_path / "out.txt").read_text() == "kept"
 
 
 @pytest.mark.parametrize(

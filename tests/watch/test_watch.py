@@ -1,8 +1,10 @@
 """`watch`: the program's runs get our driver, and its results stay as they are."""
 
+import gc
 import pickle
 import signal
 import threading
+import weakref
 
 import arviz as az
 import jax
@@ -203,6 +205,22 @@ def test_a_timeout_that_the_program_raises_by_a_signal_reaches_it_while_the_run_
             MCMC(infer.NUTS(model), num_warmup=1, num_samples=1).run(KEY)
     finally:
         signal.signal(signal.SIGUSR1, before)
+
+
+def test_an_object_that_holds_both_a_model_and_its_mcmc_is_let_go():
+    class Study:
+        def potential(self, x):
+            return bowl(x)
+
+    study = Study()
+    kernel = infer.HMC(potential_fn=study.potential, num_steps=3, trajectory_length=None)
+    study.mcmc = MCMC(kernel, num_warmup=20, num_samples=60)
+    with lw.watch() as runs:
+        study.mcmc.run(KEY, init_params=START)
+    held = weakref.ref(study)
+    del study, kernel, runs
+    gc.collect()
+    assert held() is None
 
 
 def test_every_run_that_is_left_to_numpyro_is_named(monkeypatch, capsys):

@@ -4,8 +4,10 @@ import argparse
 import contextlib
 import importlib.util
 import os
+import signal
 import sys
 import tempfile
+from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -21,6 +23,7 @@ from leapwatch._watch.api import Block, inside, opened, patch
 # Each class is patched when the program imports it. Until then JAX has not read its environment.
 _CLASSES = {"numpyro.infer.mcmc": ("run",), "leapwatch._sampling.mcmc": ("run", "warmup")}
 _FAILED = 2
+_FATAL_SIGNALS = ("SIGTERM", "SIGHUP", "SIGALRM")
 
 
 class _PatchOnImport:
@@ -80,7 +83,7 @@ def _finish(runs: Runs, page: Path | None, stderr: TextIO) -> None:
         # The program may have closed or replaced either stream.
         with contextlib.suppress(OSError, ValueError, AttributeError):
             sys.stdout.flush()
-        with inside(), contextlib.redirect_stderr(stderr):
+        with inside(), contextlib.redirect_stderr(stderr), _signals_interrupt():
             runs.report(page)
     # By Ctrl-C, or by what a signal handler of the program's raises.
     except BaseException as error:
@@ -92,6 +95,20 @@ def _finish(runs: Runs, page: Path | None, stderr: TextIO) -> None:
     with contextlib.suppress(KeyboardInterrupt):
         python.end_pools()
     python.run_exit_functions()
+
+
+@contextlib.contextmanager
+def _signals_interrupt() -> Iterator[None]:
+    """Under Python the program would be done by now, so a signal must not cost it its output."""
+    fatal = [number for number in signal.Signals if number.name in _FATAL_SIGNALS]
+    unhandled = [number for number in fatal if signal.getsignal(number) == signal.SIG_DFL]
+    for number in unhandled:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number in unhandled:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _problem(

@@ -299,6 +299,11 @@ def restore_sizes(mcmc: numpyro.infer.MCMC) -> None:
         mcmc._get_cached_init_state(None, (), {})
 
 
+def cache_of(mcmc: numpyro.infer.MCMC) -> dict[object, Any]:
+    """Lasts as long as the object, and is left out of its pickles and copies."""
+    return mcmc._cache
+
+
 def forget_last_state(mcmc: numpyro.infer.MCMC) -> None:
     mcmc._last_state = None
 

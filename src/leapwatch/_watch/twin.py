@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -34,8 +33,8 @@ from leapwatch._watch.pymc import PymcRun
 
 # Later runs show their bar only if they take a while.
 _MOST_SHOWN, _QUIET_SECONDS = 10, 3.0
-# By the id of the program's object, since a subclass need not be hashable.
-_twins: dict[int, MCMC] = {}
+# The program's object holds its twin. Held here, a twin could keep that object alive by its model.
+_TWIN = "leapwatch twin"
 
 
 def watch_call(
@@ -82,13 +81,12 @@ def _run_twin(
     blocks: Sequence[Block], number: int, mcmc: numpyro.infer.MCMC, args: Args, kwargs: Options
 ) -> Exception | None:
     """Gives the error that kept the run from starting, if one did."""
-    previous, call, twin = _twins.get(id(mcmc)), private.planned_call(mcmc), None
+    cache = private.cache_of(mcmc)
+    previous, call, twin = cache.get(_TWIN), private.planned_call(mcmc), None
     assert call
     try:
         named = PymcRun.of(pymc_call(), mcmc, _notice)
-        twin = _twins[id(mcmc)] = _twin(mcmc, call.samples, named, previous)
-        if previous is None:
-            weakref.finalize(mcmc, _twins.pop, id(mcmc))
+        twin = cache[_TWIN] = _twin(mcmc, call.samples, named, previous)
         given = kwargs | (named.options(kwargs) if named else {})
         if call.is_warmup:
             given["collect_warmup"] = call.collects
