@@ -223,6 +223,7 @@ def without_a_row(content):
         ("output_1", lambda s: s.replace(b"data.json", b"b.json"), "different runs.*data file"),
         ("output_1", lambda s: b"a,b\n1,2\n", "output_1.csv is not a chain"),
         ("latent_1", first_rows(10), "latent_1.csv is cut short"),
+        ("output_1", lambda s: s.replace(b",0,", b",1,", 1), "differ from those in output_1.csv"),
         ("output_1", None, "latent_1.csv is a diagnostic_file, and its chain"),
         ("latent_1", None, "output_1.csv has no diagnostic_file, though other"),
     ],

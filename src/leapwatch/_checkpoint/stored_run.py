@@ -167,7 +167,7 @@ class StoredRun:
         return (
             f"Damaged or missing: {listed(files)}. The values there read as NaN, starting with "
             f"{first['name']!r} in {which_chains(range(*chains))}, draws {start:,} to "
-            f"{stop - 1:,}. All else is intact. Restore the files from a backup, if you have one."
+            f"{stop - 1:,}. All else is intact."
         )
 
     def labelled(self, record: Record) -> Record:

@@ -73,8 +73,8 @@ def _replayable(mcmc: object) -> RunState:
         )
     if lost := [loss["file"] for loss in run.lost if loss["group"] == "stats"]:
         raise ValueError(
-            f"A replay needs the run's statistics, and its checkpoint has lost {lost[0]}. Restore "
-            "that file, or sample again."
+            f"A replay needs the run's statistics, and its checkpoint has lost {lost[0]}. Sample "
+            "again, with another checkpoint."
         )
     return run
 

@@ -74,10 +74,12 @@ def _chains(files: list[StanCsv]) -> list[_StanChain]:
     given = [file for file in files if file.is_diagnostic]
     for file in given:
         if not outputs or (len(file.rows) and not any(_is_pair(file, o) for o in outputs)):
-            raise ValueError(
-                f"{file.path} is a diagnostic_file, and its chain's output file is not among "
-                "these. Pass both."
+            message = (
+                f"{file.path} is a diagnostic_file, and its chain's output file is not among these."
             )
+            if alone := [o.path.name for o in outputs if not any(_is_pair(o, f) for f in given)]:
+                message += f" Its statistics differ from those in {listed(alone)}."
+            raise ValueError(f"{message} Pass both files as CmdStan wrote them.")
     read, chains = {file.path.resolve() for file in files}, []
     for number, output in zip(numbers, outputs, strict=True):
         if not any(_is_pair(output, file) for file in given):
