@@ -12,74 +12,14 @@ import pytest
 import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from numpyro import infer
 
 import leapwatch as lw
 from leapwatch._checkpoint import checkpoint, files, identity, stored_rows
 from leapwatch._compat.arviz import groups_of
-from leapwatch._driver.loop_cache import LoopCache
 from leapwatch._record.disk import DiskArray
 from tests import STORED
-from tests.models.small import KEY, Y, assert_identical, normal
-
-LOOPS = LoopCache()
-
-
-def make(path, stop_at=None, model=normal, callbacks=(), steps=3, **options):
-    def stopper(progress):
-        if stop_at is not None and progress.iteration >= stop_at:
-            raise lw.StopSampling("paused")
-
-    options = {"num_warmup": 30, "num_samples": 31, "num_chains": 2, "thinning": 2, **options}
-    kernel = infer.HMC(model, num_steps=steps, trajectory_length=None)
-    options = {"progress_bar": False, "progress_rate": 5, **options}
-    mcmc = lw.MCMC(kernel, checkpoint=path, callbacks=[stopper, *callbacks], **options)
-    mcmc._loops = LOOPS
-    return mcmc
-
-
-def run(*args, key=KEY, data=Y, **options):
-    mcmc = make(*args, **options)
-    mcmc.run(key, data)
-    return mcmc
-
-
-def assert_same_trace(ours, theirs):
-    ours, theirs = groups_of(ours), groups_of(theirs)
-    assert ours.keys() == theirs.keys()
-    for name in ours:
-        pair = (g[name].drop_vars("perf_counter_diff", errors="ignore") for g in (ours, theirs))
-        assert next(pair).equals(next(pair)), name
-
-
-def contents(path):
-    return {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
-
-
-@pytest.fixture(scope="module")
-def unbroken():
-    return run(None)
-
-
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    """A store of a run that was paused in sampling, and that saved after every chunk."""
-    path = tmp_path_factory.mktemp("store") / "run.zarr"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(checkpoint.Checkpoint, "is_due", lambda *_: True)
-        run(path, stop_at=45)
-    return path
-
-
-@pytest.fixture(params=["in memory", "on disk"])
-def held(request, monkeypatch):
-    if request.param == "on disk":
-        monkeypatch.setattr(stored_rows, "MOST_HELD_BYTES", 0)
-
-
-@pytest.fixture
-def paused(original, tmp_path):
-    return shutil.copytree(original, tmp_path / "données.zarr")
+from tests.checkpoint.runs import assert_same_trace, contents, make, run
+from tests.models.small import KEY, Y, assert_identical
 
 
 @settings(max_examples=4)

@@ -18,11 +18,10 @@ from leapwatch._compat.arviz import groups_of
 from leapwatch._record.disk import DiskArray
 from leapwatch._record.layout import Variable
 from leapwatch._trace.reader import read_record
-from tests.checkpoint.test_checkpoint import assert_same_trace, held, run, unbroken  # noqa: F401
+from tests.checkpoint.runs import assert_same_trace, run
 from tests.models.small import assert_identical
 from tests.models.traces import text
 
-# ruff: noqa: F811
 pytestmark = pytest.mark.usefixtures("short_chunks")
 
 
@@ -85,14 +84,13 @@ def test_without_room_for_a_copy_the_draws_stay_in_memory(paused, unbroken, monk
     assert_same_trace(lw.open_trace(paused), lw.to_arviz(unbroken))
 
 
-def test_a_chunk_that_is_damaged_in_mid_run_is_written_anew(paused, unbroken):
+def test_a_chunk_that_is_damaged_in_mid_run_is_written_anew(paused, unbroken, monkeypatch):
     def damage(progress):
         (paused / "posterior/loc/c.0.1").write_bytes(b"torn")
         (paused / "posterior/scale/c.0.1").unlink(missing_ok=True)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(checkpoint.Checkpoint, "is_due", lambda *_: False)
-        run(paused, callbacks=[damage])
+    monkeypatch.setattr(checkpoint.Checkpoint, "is_due", lambda *_: False)
+    run(paused, callbacks=[damage])
     assert_same_trace(lw.open_trace(paused), lw.to_arviz(unbroken))
 
 

@@ -20,11 +20,10 @@ from leapwatch._checkpoint import checkpoint, files, identity, stored_run
 from leapwatch._compat.arviz import groups_of
 from leapwatch._driver import chain_group, driver, state
 from leapwatch._driver.loop_cache import LoopCache
-from tests.checkpoint.test_checkpoint import contents, make, original, paused, run  # noqa: F401
+from tests.checkpoint.runs import contents, make, run
 from tests.models.small import KEY, Y, assert_identical, bowl
 from tests.sampling.test_processes import script
 
-# ruff: noqa: F811
 LOOPS = LoopCache()
 STEPS = [
     (chain_group.ChainGroup, "move_past"),
@@ -47,10 +46,15 @@ def small(path):
     return mcmc
 
 
+@pytest.fixture(scope="module")
+def expected():
+    return small(None)
+
+
 @pytest.mark.parametrize("after", [False, True])
 @pytest.mark.parametrize(("owner", "name"), STEPS, ids=[name for _, name in STEPS])
-def test_an_exit_at_any_step_loses_no_draw(owner, name, after, tmp_path, monkeypatch):
-    expected, step, struck = small(None), getattr(owner, name), 0
+def test_an_exit_at_any_step_loses_no_draw(owner, name, after, expected, tmp_path, monkeypatch):
+    step, struck = getattr(owner, name), 0
     monkeypatch.setattr(checkpoint.Checkpoint, "is_due", lambda *_: True)
     for fatal in (2, 3, 5):
         calls = []

@@ -12,12 +12,14 @@ from numpyro import infer
 
 import leapwatch as lw
 from leapwatch._driver.loop import Loop
+from leapwatch._driver.loop_cache import LoopCache
 from leapwatch._timing import clock
 from leapwatch._timing.pauses import Pauses
 from leapwatch._timing.ticks import Compilations, Source, Ticks
 from tests.models.small import KEY, bowl
 
 STEPS = 4
+LOOPS = LoopCache()
 
 
 @pytest.fixture
@@ -37,6 +39,7 @@ def priced(fake_clock, monkeypatch):
         # With a callback no chunk runs ahead, so only one thread moves the clock at a time.
         options = {"progress_bar": False, "progress_rate": 10, "callbacks": id, **options}
         mcmc = lw.MCMC(kernel, num_warmup=200, num_samples=800, **options)
+        mcmc._loops = LOOPS
         with monkeypatch.context() as patch:
             patch.setattr(Loop, "advance", at_price)
             mcmc.run(KEY, init_params=jnp.ones(2))

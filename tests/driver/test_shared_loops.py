@@ -9,11 +9,16 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from numpyro.infer import NUTS
+from numpyro.infer import HMC
 
 import leapwatch as lw
 from leapwatch._driver import loop_cache
 from tests.models.small import KEY, assert_identical, normal
+
+
+def short_hmc(*args, **options):
+    """It compiles far sooner than NUTS."""
+    return HMC(*args, num_steps=3, trajectory_length=None, **options)
 
 
 def run(kernel, *args, start=None, **sizes):
@@ -23,7 +28,7 @@ def run(kernel, *args, start=None, **sizes):
 
 
 def around(centre, **settings):
-    kernel = NUTS(potential_fn=lambda x: jnp.sum((x - centre) ** 2) / 2, **settings)
+    kernel = short_hmc(potential_fn=lambda x: jnp.sum((x - centre) ** 2) / 2, **settings)
     return run(kernel, start=np.zeros(len(centre), np.float32))
 
 
@@ -35,7 +40,7 @@ def aliased(value):
 
 
 def test_a_new_mcmc_of_another_length_compiles_nothing_and_draws_the_same():
-    first, second = run(NUTS(normal)), run(NUTS(normal), num_samples=300)
+    first, second = run(short_hmc(normal)), run(short_hmc(normal), num_samples=300)
     assert (first.timing.compilations, second.timing.compilations) == (1, 0)
     assert_identical(jax.tree.map(lambda x: x[:200], second.get_samples()), first.get_samples())
 
@@ -56,13 +61,13 @@ def test_a_loop_is_not_reused_once_the_array_that_it_holds_has_changed(convert, 
         numpyro.sample("x", dist.Normal(centre))
 
     centre = aliased(5)
-    mcmc = run(NUTS(model), convert(centre))
+    mcmc = run(short_hmc(model), convert(centre))
     before = mcmc.get_samples()
     centre[:] = -5
     if same_object:
         mcmc.run(KEY, convert(aliased(5)))
     else:
-        mcmc = run(NUTS(model), convert(aliased(5)))
+        mcmc = run(short_hmc(model), convert(aliased(5)))
     assert_identical(mcmc.get_samples(), before)
 
 
@@ -78,7 +83,7 @@ def test_a_loop_that_calls_the_host_is_not_shared():
         jax.debug.callback(lambda: None)
         return x**2 / 2
 
-    run(NUTS(potential_fn=potential), start=0.0, num_warmup=5, num_samples=5)
+    run(short_hmc(potential_fn=potential), start=0.0, num_warmup=5, num_samples=5)
     assert not len(loop_cache.shared)
 
 

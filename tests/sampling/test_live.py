@@ -62,6 +62,8 @@ def slowly(fake_clock, monkeypatch):
 
     monkeypatch.setattr(Loop, "advance", at_price)
     monkeypatch.setattr("leapwatch._driver.placement.cores", lambda: 1)
+    # On this clock a save would follow every few iterations.
+    monkeypatch.setattr("leapwatch._checkpoint.checkpoint._MIN_INTERVAL", 10.0)
 
 
 def sample(potential, start=START, **options):

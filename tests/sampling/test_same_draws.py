@@ -1,5 +1,6 @@
 """For the same key, our draws are NumPyro's, bit for bit."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -108,10 +109,21 @@ def test_each_kernel_gives_numpyros_draws(name):
     assert lw.to_arviz(ours).posterior.sizes["draw"] == 20
 
 
+@functools.cache
+def numpyros_two_chains(name, is_vectorized):
+    method = "vectorized" if is_vectorized else "sequential"
+    _, theirs = both(KERNELS[name], num_chains=2, chain_method=method, thinning=3)
+    theirs.run(KEY)
+    return theirs
+
+
 @pytest.mark.parametrize("method", ["parallel", "sequential", "vectorized"])
 @pytest.mark.parametrize("name", ["NUTS", "own"])
 def test_each_chain_method_gives_numpyros_draws_and_last_state(name, method):
-    ours, theirs = run_both(KERNELS[name], num_chains=2, chain_method=method, thinning=3)
+    ours, _ = both(KERNELS[name], num_chains=2, chain_method=method, thinning=3)
+    ours.run(KEY)
+    theirs = numpyros_two_chains(name, is_vectorized=method == "vectorized")
+    assert_same_results(ours, theirs)
     assert_identical(ours.last_state, theirs.last_state)
     assert ours.timing.compilations == 1
     assert len(ours.chain_timings) == 2

@@ -8,6 +8,7 @@ import numpy as np
 from numpyro.infer import HMC
 
 import leapwatch as lw
+from leapwatch._timing import clock
 
 
 def potential(x):
@@ -28,9 +29,9 @@ if __name__ == "__main__":
 
     def dawdle(progress):
         heard.append(progress.iteration)
-        # Long enough for a save to fall due, a chunk or two before the kill.
+        # A minute seems to pass, so that a save falls due a chunk or two before the kill.
         if wait_at - 30 <= progress.iteration < wait_at - 20:
-            time.sleep(3)
+            clock.now = lambda now=clock.now: now() + 60
         if progress.iteration >= wait_at:
             print(heard[0], flush=True)
             time.sleep(600)
