@@ -1,6 +1,7 @@
 """A cautious optimiser, which stays in the basin where it starts."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -10,14 +11,20 @@ _GROWTH, _SHRINKAGE = 1.5, 0.5
 
 
 def descend(evaluate: Evaluate, x: np.ndarray, steps: np.ndarray, count: int) -> np.ndarray:
-    """The lowest point that ``count`` evaluations of the potential and its slope lead to.
+    """The lowest point that ``count`` evaluations of the potential and its slope lead to."""
+    return next(itertools.islice(descent(evaluate, x, steps), count - 1, None))
+
+
+def descent(evaluate: Evaluate, x: np.ndarray, steps: np.ndarray) -> Iterator[np.ndarray]:
+    """The lowest point so far, after each evaluation.
 
     Each column has a step of its own, at first that in ``steps``, and follows its slope's sign
     (Rprop: Riedmiller and Braun, 1993). A column whose step is zero stays where it is.
     """
     potential, slope = evaluate(x)
     best, lowest = x, potential
-    for _ in range(count - 1):
+    while True:
+        yield best
         trial = x - steps * np.sign(slope)
         found, found_slope = evaluate(trial)
         turned = np.sign(found_slope) * np.sign(slope) < 0
@@ -30,4 +37,3 @@ def descend(evaluate: Evaluate, x: np.ndarray, steps: np.ndarray, count: int) ->
             steps = steps * np.where(turned | ~turned.any(), _SHRINKAGE, 1)
         if potential < lowest:
             best, lowest = x, potential
-    return best

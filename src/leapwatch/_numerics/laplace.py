@@ -1,6 +1,7 @@
 """Estimates of the mass round a point or a chain. Height alone says nothing of that."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 _LOG_TWO_PI = np.log(2 * np.pi)
 
@@ -31,5 +32,10 @@ def least_log_mass(potentials: np.ndarray, slopes: np.ndarray) -> float:
     Log mass is entropy less mean potential. Of all distributions with these mean squared slopes,
     the normal has the least entropy (Stam, 1959).
     """
-    entropy = (_LOG_TWO_PI + 1 - np.log(np.mean(slopes**2, axis=0))).sum() / 2
-    return float(entropy - potentials.mean())
+    log_precision = np.log(np.mean(slopes**2, axis=0)).sum()
+    return float(normal_entropy(-log_precision, slopes.shape[1]) - potentials.mean())
+
+
+def normal_entropy(log_determinant: ArrayLike, size: int) -> np.ndarray:
+    """Of a normal of this many columns, from the log-determinant of its covariance."""
+    return np.add(log_determinant, size * (_LOG_TWO_PI + 1)) / 2
