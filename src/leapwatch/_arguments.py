@@ -27,7 +27,8 @@ def require_model(model: object, model_args: object = ()) -> None:
             "Pass the model itself, without calling it or wrapping it in a kernel."
         )
     if not isinstance(model_args, tuple | list):
-        by_name = " For arguments by name, use model_kwargs." * isinstance(model_args, Mapping)
+        is_named = isinstance(model_args, Mapping)
+        by_name = " For arguments by name, use model_kwargs." if is_named else ""
         raise TypeError(
             f"model_args must be a tuple, not {type(model_args).__name__}. "
             f"For a single argument, write model_args=(x,).{by_name}"

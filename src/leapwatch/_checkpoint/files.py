@@ -26,7 +26,8 @@ from leapwatch._types import Index, Options
 # A save rewrites each array's last chunk, and a diagnosis reads all draws of a chunk's columns.
 _CHUNK_BYTES, _MOST_ROWS, _MOST_COLUMNS = 2**19, 4096, 512
 _STATIC_COLUMNS = 2**22
-_UNSAFE = re.compile(r"[\\\x00-\x1f" + r':*?"<>|' * (os.name == "nt") + r"]|^\.*$|^zarr\.json$")
+_UNSAFE_HERE = ':*?"<>|' if os.name == "nt" else ""
+_UNSAFE = re.compile(rf"[\\\x00-\x1f{_UNSAFE_HERE}]|^\.*$|^zarr\.json$")
 # Windows keeps these names for devices, whatever follows a dot.
 _DEVICE = re.compile(r"^(con|prn|aux|nul|com[0-9]|lpt[0-9])(?= *(\.|$))", re.IGNORECASE)
 _LONGEST_NAME = 200

@@ -173,7 +173,8 @@ def _functions(request: Request, sites: dict[str, Message]) -> dict[str, tuple[A
         values = {k: v["value"] for k, v in sites.items() if not v.get("is_observed", True)}
         position: PyTree = values | unconstrain(sites)
         for i, gibbs in enumerate(private.gibbs_functions(kernel, values)):
-            found["gibbs_fn" + f" {i + 1}" * bool(i)] = gibbs, jax.random.key(0), values
+            name = f"gibbs_fn {i + 1}" if i else "gibbs_fn"
+            found[name] = gibbs, jax.random.key(0), values
     elif (position := _first_start(request)) is not None and private.potential_fn(kernel):
         found["potential_fn"] = private.potential_fn(kernel), position
     if postprocess and position is not None:

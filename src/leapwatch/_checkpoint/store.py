@@ -41,10 +41,10 @@ def list_runs(path: Path) -> list[Stored]:
         if header := read_entry(entries / "header"):
             runs.append(OldRun(folder, header) if is_old else StoredRun(folder, header))
         elif numbered(entries, "rows" if is_old else "state") or (folder / "posterior").exists():
-            raise ValueError(
-                f"{entries / 'header'} is damaged or missing. Restore it from a backup."
-                + " The draws still open with xarray.open_datatree." * (not is_old)
-            )
+            message = f"{entries / 'header'} is damaged or missing. Restore it from a backup."
+            if not is_old:
+                message += " The draws still open with xarray.open_datatree."
+            raise ValueError(message)
     return sorted(runs, key=lambda run: run.header.note.get("number", 0))
 
 

@@ -56,4 +56,5 @@ def _cell(row: pd.Series, column: Hashable) -> str:
     if pd.isna(row[column]):
         return "?"
     is_bound = column in _MAY_BE_BOUNDS and bool(row.get("is_upper_bound"))
-    return encodable("≤ " * is_bound + _HEADINGS[column][1](row[column]))
+    figure = _HEADINGS[column][1](row[column])
+    return encodable(f"≤ {figure}" if is_bound else figure)

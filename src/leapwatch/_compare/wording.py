@@ -120,7 +120,7 @@ def posteriors(named: tuple[NamedRun, NamedRun], runs: Pair, found: Agreement) -
             f"have rank correlation {after:.2f} in {names[1]}, and {before:.2f} in {names[0]}."
         )
     doubted = " and ".join(run.name for run in named if run.report.trustworthy is False)
-    cause = f" That may be only because {doubted} cannot be trusted." * bool(doubted)
+    cause = f" That may be only because {doubted} cannot be trusted." if doubted else ""
     return f"The {both} differ in {fact}{cause}"
 
 
@@ -153,7 +153,8 @@ def terms(shared: SharedSites | None) -> str:
         )
     sites = list(dict.fromkeys(shared.runs[0].layout.owners[shared.compared]))
     left_out = "; ".join(f"{quoted(names)} ({why})" for why, names in shared.left_out.items())
-    return (
+    terms = (
         f"ESS is the least bulk ESS of the {counted(int(shared.compared.sum()), 'parameter')} in "
-        f"{quoted(sites)}." + f" Left out: {left_out}." * bool(left_out)
+        f"{quoted(sites)}."
     )
+    return f"{terms} Left out: {left_out}." if left_out else terms

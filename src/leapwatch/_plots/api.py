@@ -91,7 +91,8 @@ def plot_gradients(
     panels, note = selection.choose_panels(gradients, limit, first)
     if findings:
         kinds = listed(list(dict.fromkeys(finding.kind for finding in findings)))
-        note = f"Sites in the findings: {kinds}" + f" ({note})" * bool(note)
+        blamed = f"Sites in the findings: {kinds}"
+        note = f"{blamed} ({note})" if note else blamed
     return draw_gradients(positions, gradients, stats, panels, note, funnel)
 
 
@@ -134,7 +135,9 @@ def plot_gradient_norm(
     sites = list(map(str, parts[-1].data_vars))
     over = ", ".join(sites) if len(sites) <= 4 else f"{len(sites)} sites"
     cut = (set(coords or ()) - {"chain", "draw"}) & set(parts[-1].dims)
-    title = f"Norm of the gradient over {'part of ' * bool(cut)}{over}"
+    if cut:
+        over = f"part of {over}"
+    title = f"Norm of the gradient over {over}"
     return draw_gradient_norm(phases, norms, title)
 
 

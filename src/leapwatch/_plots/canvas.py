@@ -13,6 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from leapwatch._plots.phases import divergent
+from leapwatch._report.phrases import counted
 from leapwatch._report.text import plot_text
 from leapwatch._types import Options
 
@@ -68,7 +69,7 @@ def chain_keys(chains: np.ndarray) -> list[Line2D]:
 def divergence_keys(stats: xr.Dataset) -> list[Line2D]:
     marked = int(divergent(stats).sum())
     total = int(stats["n_divergences"].sum()) if "n_divergences" in stats else marked
-    label = f"{total} divergence{'s' * (total != 1)}"
+    label = counted(total, "divergence")
     if total > marked:
         label += f", {total - marked} thinned out"
     return [Line2D([], [], label=label, **DIVERGENCE)] if total else []
@@ -110,3 +111,8 @@ def shade_warmup(axes: Axes, iterations: int) -> list[Artist]:
     if not iterations:
         return []
     return [axes.axvspan(0, iterations, color="0.92", linewidth=0, zorder=0, label="warmup")]
+
+
+def with_losses(title: str, lost: int) -> str:
+    """``lost`` counts the points that could not be drawn."""
+    return f"{title} ({lost} not finite)" if lost else title

@@ -39,10 +39,11 @@ def draw_gradient_norm(phases: list[Stretch], norms: list[np.ndarray], title: st
         axes.set_ylabel(plot_text(label))
         axes.margins(x=0.005)
         keys = canvas.shade_warmup(axes, phases[0].iterations[-1] if phases[0].prefix else 0)
-    early = norms[0].shape[1] // 4 * bool(phases[0].prefix and len(phases) > 1)
+    starts_with_warmup = phases[0].prefix and len(phases) > 1
+    early = norms[0].shape[1] // 4 if starts_with_warmup else 0
     canvas.scale_to_fit(grid[0], np.concatenate(norms, axis=1), early)
     lost = sum(np.count_nonzero(~np.isfinite(norm)) for norm in norms)
-    grid[0].set_title(plot_text(title) + f" ({lost} not finite)" * bool(lost), loc="left")
+    grid[0].set_title(canvas.with_losses(plot_text(title), int(lost)), loc="left")
     grid[-1].set_xlabel("iteration")
     if not phases[-1].prefix:
         keys += canvas.divergence_keys(phases[-1].stats)

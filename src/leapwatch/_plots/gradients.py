@@ -60,7 +60,7 @@ def draw_gradients(
             ends = np.array([finite.min(), finite.max()])
             axes.plot(ends, (finite.mean() - ends) / variance, **_NORMAL)
         lost = np.count_nonzero(~np.isfinite(x) | ~np.isfinite(gradient))
-        axes.set_title(plot_text(panel.title) + f" ({lost} not finite)" * bool(lost))
+        axes.set_title(canvas.with_losses(plot_text(panel.title), int(lost)))
         if i % columns == 0 or (funnel and i == 1):
             axes.set_ylabel("gradient")
         if i + columns >= count:

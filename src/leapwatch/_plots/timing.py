@@ -33,8 +33,9 @@ def draw_timing(timing: Timing, phases: list[Stretch], is_summed: bool = False) 
     total = counts[:, last].sum()
     if is_clocked:
         cost = series[0]
+        early = len(bins[0][0]) // 20 if len(bins) > 1 else 0
         with np.errstate(divide="ignore", invalid="ignore"):
-            _draw_series(cost, middles, seconds / counts, len(bins[0][0]) // 20 * (len(bins) > 1))
+            _draw_series(cost, middles, seconds / counts, early)
             mean = duration(seconds[:, last].sum() / total)
         cost.set_title(f"Seconds per {unit}: {mean} {when}", loc="left")
         cost.yaxis.set_major_formatter(EngFormatter(unit="s"))

@@ -11,6 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from leapwatch._plots import canvas
+from leapwatch._report.phrases import counted
 from leapwatch._report.text import plot_text
 from leapwatch._trace.selection import Element
 from leapwatch._types import Options
@@ -84,8 +85,10 @@ def _draw_path(axes: Axes, steps: np.ndarray, values: np.ndarray, marks: dict[st
 
 def _title(attrs: Mapping[str, Any], note: str) -> str:
     which = f"draw {attrs['draw']}" if "draw" in attrs else f"iteration {attrs['iteration']}"
-    length = f"{attrs['n_steps']} step{'s' * (attrs['n_steps'] != 1)} of {attrs['step_size']:.2g}"
-    lines = [f"Chain {attrs['chain']}, {which}: {length}" + f" ({note})" * bool(note)]
+    length = f"{counted(attrs['n_steps'], 'step')} of {attrs['step_size']:.2g}"
+    lines = [f"Chain {attrs['chain']}, {which}: {length}"]
+    if note:
+        lines[0] += f" ({note})"
     if cause := _CAUSES.get(attrs["divergence"]):
         lines.append(f"Diverged at step {attrs['divergent_step']}: {cause}")
     if not attrs["matches_run"]:

@@ -84,9 +84,8 @@ def _index(name: str, index: Any, count: int, holds: str) -> int:
         raise ValueError(f"{name} must be one integer, not {index!r}.")
     if not -count <= int(index) < count:
         fix = f" Choose from 0 to {count - 1}." if count else ""
-        raise ValueError(
-            f"{name}={int(index)}, but {holds.format(count or 'no', 's' * (count != 1))}.{fix}"
-        )
+        plural = "" if count == 1 else "s"
+        raise ValueError(f"{name}={int(index)}, but {holds.format(count or 'no', plural)}.{fix}")
     return int(index) % count
 
 

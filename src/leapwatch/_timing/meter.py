@@ -64,7 +64,7 @@ class Meter:
     ) -> None:
         """Count in the totals what an earlier process did of this run."""
         for rates in (self._totals[phase], self._whole):
-            rates.add(iterations, evaluations, seconds, seconds * is_bound)
+            rates.add(iterations, evaluations, seconds, seconds if is_bound else 0.0)
 
     def timing(self, shared: Timing, lockstep_waste: float | None = None) -> Timing:
         """The recent figures, with the costs that all chains share."""

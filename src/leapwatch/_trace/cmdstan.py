@@ -192,8 +192,11 @@ def _progress(chains: list[_StanChain]) -> Options:
         for file in files
     ]
     waiting = sum(not file.draws for file in files)
+    reason = "not finished"
+    if 0 < waiting < len(files):
+        reason += f", {waiting} more in warmup"
     return {
-        "stop_reason": "not finished" + f", {waiting} more in warmup" * (0 < waiting < len(files)),
+        "stop_reason": reason,
         "iterations_done": done,
         "iterations_left": (warmup + draws) * len(files) - sum(done),
     }

@@ -73,10 +73,10 @@ def _paths(source: object) -> list[Path]:
     paths = []
     for each in given:
         if not isinstance(each, str | os.PathLike):
+            kind = type(each).__name__ if each is source else f"a list of {type(each).__name__}"
             raise TypeError(
                 "Expected an MCMC that has run, an ArviZ trace, or the path of CmdStan's output, a "
-                f"saved trace or a checkpoint, not {'a list of ' * (each is not source)}"
-                f"{type(each).__name__}."
+                f"saved trace or a checkpoint, not {kind}."
             )
         paths.append(local_path(each))
         if not paths[-1].exists():

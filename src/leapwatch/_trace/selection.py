@@ -45,7 +45,7 @@ def select_names(
     excluded = [name[1:] for name in names if name.startswith("~") and name not in known]
     wanted = [name for name in names if name in known or not name.startswith("~")]
     if unknown := [name for name in wanted + excluded if name not in known]:
-        more = " and more" * (len(known) > _NAMES_LISTED)
+        more = " and more" if len(known) > _NAMES_LISTED else ""
         raise ValueError(
             f"var_names has {unknown}, but the sites with a gradient are "
             f"{known[:_NAMES_LISTED]}{more}. Observed, deterministic and discrete sites have none."
@@ -111,7 +111,7 @@ def _own_sizes(array: xr.DataArray) -> dict[Hashable, int]:
 
 def title(name: str, labels: Sequence[object]) -> str:
     """As ``arviz.summary`` writes it: ``theta[Choate]``."""
-    return name + f"[{', '.join(map(str, labels))}]" * bool(labels)
+    return f"{name}[{', '.join(map(str, labels))}]" if labels else name
 
 
 def elements(array: xr.DataArray) -> Iterator[Element]:
