@@ -10,16 +10,19 @@ from numpyro.infer import init_to_feasible, init_to_value
 from numpyro.infer.util import initialize_model
 
 import leapwatch as lw
-from leapwatch._check.api import check_at
-from leapwatch._check.derivatives import wrong_gradient
-from leapwatch._check.precision import coarse_floats
-from leapwatch._check.saturation import saturated
-from leapwatch._check.size import large_program, program_size
-from leapwatch._check.target import Target
-from leapwatch._check.values import undefined_at
-from leapwatch._check.wiring import broadcast, no_gradient
 from leapwatch._compat.jax import enable_x64
+from leapwatch._findings.evidence import Evidence
+from leapwatch._findings.model import broadcast, no_gradient
+from leapwatch._findings.model.large_program import large_program
+from leapwatch._findings.model.precision import coarse_floats
+from leapwatch._findings.model.saturated import saturated
+from leapwatch._findings.model.wrong_gradient import wrong_gradient
+from leapwatch._findings.outcome import PASSED
+from leapwatch._inspection.inspection import Inspection
+from leapwatch._inspection.target import Target
+from leapwatch._inspection.values import undefined_at
 from tests.models.check import FAULTY, SOUND, X, Y, changed
+from tests.models.detectors import found_at
 
 # One model for each way of reaching a finding, or of avoiding one. benchmarks/check.py runs all.
 SOME_FAULTY = (
@@ -78,11 +81,11 @@ def test_floats_are_not_blamed_for_the_neck_of_a_funnel():
 )
 def test_a_python_loop_is_found_from_the_trace_alone(name, words):
     target = target_of(name)
-    assert words in large_program(target, program_size(target)).message
+    assert words in large_program(target).message
 
 
 def test_a_huge_program_is_not_compiled(monkeypatch):
-    monkeypatch.setattr("leapwatch._check.api.HUGE", 500)
+    monkeypatch.setattr("leapwatch._inspection.inspection.HUGE", 500)
     monkeypatch.delattr(Target, "compile")
     report = check("euler_epidemic")
     assert (kinds(report.findings), report.bottleneck) == (["compile"], "compile")
@@ -90,9 +93,12 @@ def test_a_huge_program_is_not_compiled(monkeypatch):
 
 
 def test_wiring_is_judged_from_the_trace_alone():
-    assert "counts 12 times" in broadcast(target_of("column_in_the_mean")).message
-    assert broadcast(target_of("replicates")) is None
-    assert "astype" in no_gradient(target_of("parameter_as_index")).message
+    def outcome(detector, name):
+        return detector.detect(Evidence(model=Inspection(target_of(name), [])))
+
+    assert "counts 12 times" in outcome(broadcast, "column_in_the_mean").findings[0].message
+    assert outcome(broadcast, "replicates") is PASSED
+    assert "astype" in outcome(no_gradient, "parameter_as_index").findings[0].message
 
 
 def test_probabilities_that_round_off_are_told_to_be_logits():
@@ -145,7 +151,7 @@ def test_work_does_not_grow_with_the_dimension(monkeypatch):
     points = [target.at(x) for x in rng.uniform(-1, 1, (8, target.size))]
     calls, at = [], Target.at
     monkeypatch.setattr(Target, "at", lambda *args: calls.append(1) or at(*args))
-    assert "random direction" in wrong_gradient(target, points, rng).message
+    assert "random direction" in wrong_gradient(Inspection(target, [], rng=rng), points).message
     assert len(calls) < 1_000
 
 
@@ -247,8 +253,8 @@ def test_a_handler_round_the_model_is_kept():
         ("timestamps", [[1e13]], []),
     ],
 )
-def test_check_at_looks_only_at_the_positions_given(name, positions, expected):
-    assert kinds(check_at(target_of(name), np.array(positions))) == expected
+def test_a_diagnosis_looks_only_at_the_positions_given(name, positions, expected):
+    assert kinds(found_at(target_of(name), np.array(positions))) == expected
 
 
 def test_a_solvers_own_loops_are_not_the_users():
@@ -262,8 +268,8 @@ def test_a_solvers_own_loops_are_not_the_users():
         sample("y", dist.Normal(found.ys[0], 0.1), obs=0.5)
 
     target = Target(model, (), {})
-    assert program_size(target) > 500
-    assert large_program(target, program_size(target)) is None
+    assert target.operations > 500
+    assert large_program(target) is None
 
 
 @pytest.mark.parametrize("folder", ["site-packages", "dist-packages"])

@@ -11,8 +11,8 @@ import pytest
 from numpyro import sample
 
 import leapwatch as lw
-from leapwatch._check.points import given_positions
-from leapwatch._check.target import Target
+from leapwatch._inspection.points import given_positions
+from leapwatch._inspection.target import Target
 from leapwatch._model.arguments import numeric_arguments
 from tests.models.check import X, Y, changed
 

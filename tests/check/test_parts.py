@@ -5,8 +5,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from leapwatch._check.differences import mismatch
-from leapwatch._check.origin import find_origin
+from leapwatch._inspection.differences import mismatch
+from leapwatch._inspection.origin import find_origin
 
 floats = st.floats(-3, 3, width=32)
 

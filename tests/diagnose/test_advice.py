@@ -14,11 +14,11 @@ from numpyro.contrib.control_flow import scan
 from numpyro.infer.reparam import LocScaleReparam
 
 import leapwatch as lw
-from leapwatch._check.target import Target
-from leapwatch._diagnose import reparam
-from leapwatch._diagnose.evidence import SampledDensity
-from leapwatch._diagnose.reparam import NonCentring
-from leapwatch._geometry.findings import ModelEvidence
+from leapwatch._diagnose.sampled import SampledDensity
+from leapwatch._findings.evidence import Evidence
+from leapwatch._inspection import reparam
+from leapwatch._inspection.reparam import NonCentring
+from leapwatch._inspection.target import Target
 from leapwatch._model.model import Model
 from leapwatch._model.structure import Structure
 from tests.models import check
@@ -185,12 +185,12 @@ def test_a_long_compilation_points_to_a_loop_only_if_there_is_one(name, monkeypa
     case = (check.FAULTY | check.SOUND)[name]
     mcmc = Case(lambda: sample("x", dist.Normal()), chains=1, draws=100).run()
     monkeypatch.setattr(SampledDensity, "_target", Target(case.model, case.args, {}))
-    monkeypatch.setattr(SampledDensity, "evidence", lambda *_: ModelEvidence())
+    monkeypatch.setattr(SampledDensity, "evidence", lambda _, run: Evidence(run))
     second = lw.Estimate(1e-6, 0.0, 9, True)
     monkeypatch.setattr(
         type(mcmc._run), "timing", lw.Timing(second, None, second, compile_seconds=60)
     )
     report = lw.diagnose(mcmc)
     assert report.bottleneck == "compile"
-    assert kinds(report) == ["compile"] * (name != "schools")
+    assert kinds(report) == ([] if name == "schools" else ["compile"])
     assert ('\njax.config.update("jax_compilation_cache_dir"' in str(report)) == (name == "schools")

@@ -12,9 +12,9 @@ import pytest
 from numpyro.infer import NUTS
 
 import leapwatch as lw
-from leapwatch._check.api import check_at
-from leapwatch._check.target import Target
+from leapwatch._inspection.target import Target
 from tests.models import later
+from tests.models.detectors import found_at
 from tests.models.diagnose import Case
 from tests.models.meant import CASES
 from tests.models.small import KEY
@@ -51,7 +51,7 @@ def test_check_names_the_cause_and_its_cure(name, words):
         ("ordinal_with_a_shift", 'only the difference "shift" − "cuts"'),
         ("as_many_effects_as_rows", "only the sum of the variances"),
         ("no_overdispersion", '"phi" has run off'),
-        ("correlated_effects", "tune=True in"),
+        ("correlated_effects", "tune=True"),
     ],
 )
 def test_diagnose_puts_the_cause_first(name, words):
@@ -77,7 +77,7 @@ def test_a_mode_that_no_chain_found_is_sought_and_counts_only_if_it_has_mass(hei
 
     report = lw.diagnose(Case(model, chains=2, starts={"x": np.full((2, 2), 1.2)}).run())
     assert report.trustworthy is trusted
-    assert ("No chain has reached a far higher mode" in text(report)) != trusted
+    assert ("No chain has reached a mode" in text(report)) != trusted
 
 
 def test_chains_that_never_arrive_are_told_so_early_in_warmup():
@@ -109,7 +109,7 @@ def test_a_mask_that_hides_every_observation_leaves_no_data():
 def test_a_coarsely_rounded_term_is_not_taken_for_a_clamped_one():
     target = Target(later.FAULTY["twenty_million_trials"].model, (), {})
     positions = np.linspace(-3e-4, 3e-4, 8)[:, None]
-    assert [finding.kind for finding in check_at(target, positions)] == ["precision"]
+    assert [finding.kind for finding in found_at(target, positions)] == ["precision"]
 
 
 def test_a_subsampled_plate_is_told_to_drop_its_subsample_size():

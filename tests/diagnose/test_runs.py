@@ -18,8 +18,8 @@ from numpyro.infer import NUTS, SA, DiscreteHMCGibbs
 
 import leapwatch as lw
 from leapwatch._compat.arviz import groups_of
-from leapwatch._diagnose import evidence as model_module
-from leapwatch._diagnose import summary
+from leapwatch._diagnose import bottleneck
+from leapwatch._diagnose import sampled as model_module
 from tests.models.diagnose import FAULTY
 from tests.models.traces import kinds, normal, text, trace
 
@@ -95,7 +95,7 @@ def _no_remembered_reports(monkeypatch):
 
 def pretend_slow(mcmc, monkeypatch, per_gradient):
     paid = lw.Estimate(per_gradient, 0.0, 1000, True)
-    slow = lw.Timing(paid, None, paid, sampling_seconds=2 * summary._LONG_SECONDS)
+    slow = lw.Timing(paid, None, paid, sampling_seconds=2 * bottleneck._LONG_SECONDS)
     monkeypatch.setattr(type(mcmc._run), "timing", slow)
     return paid
 

@@ -103,8 +103,8 @@ def in_float64(case, finding):
 
 
 def run_longer(case, finding):
-    times = int(re.search(r"(\d+)× ", finding.message)[1])
-    return replace(case, draws=case.draws * times)
+    draws = re.search(r"about ([\d,]+) a chain", finding.message)[1]
+    return replace(case, draws=int(draws.replace(",", "")))
 
 
 def rewritten(**change):

@@ -97,7 +97,7 @@ def softmax_without_a_reference():
     )
 
 
-@fault("poor-mixing", "means", "share")
+@fault("label-switching", "means")
 def label_switching():
     """Betancourt, Identifying Bayesian Mixture Models."""
     share = sample("share", dist.Beta(5, 5))

@@ -11,7 +11,7 @@ from numpyro.infer.util import constrain_fn, potential_energy
 
 import leapwatch as lw
 from leapwatch._compat.jax import enable_x64
-from leapwatch._diagnose.pymc_advice import non_centring
+from leapwatch._findings.shape.pymc_advice import non_centring
 from leapwatch._model.model import Model
 from leapwatch._report.phrases import split_code
 from tests.models import diagnose, noise

@@ -1,6 +1,7 @@
 """The verdict is earned: sound traces get True, and no way of spoiling one does."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -9,8 +10,6 @@ from hypothesis import strategies as st
 
 import leapwatch as lw
 from leapwatch._compat.arviz import groups_of, make_trace
-from leapwatch._geometry.findings import Diagnosis
-from leapwatch._report.report import Kind
 from tests.models.pairs import chains
 from tests.models.traces import kinds, text, trace
 
@@ -189,23 +188,26 @@ def test_a_discrete_site_may_be_certain_of_some_elements_but_not_of_all():
     assert diagnosed(x, stats, "Gibbs").trustworthy is None
 
 
-def having_found(monkeypatch, kind):
-    def examine(run, evidence):
-        found = (lw.Finding(kind, "Evidence."),)
-        return Diagnosis(found, None, found)
-
-    monkeypatch.setattr("leapwatch._geometry.findings.examine", examine)
-    return diagnosed(*sound())
-
-
-@pytest.mark.parametrize("kind", [Kind.NO_DATA, Kind.PRIOR_CONFLICT])
-def test_a_model_that_was_not_meant_is_sampled_well_and_gets_no_clean_bill(monkeypatch, kind):
-    report = having_found(monkeypatch, kind)
-    assert report.trustworthy is True
-    assert report.summary[0].startswith("This is probably not the model that you meant")
-    assert not any(word in text(report) for word in ("can be trusted", "healthy", "tune"))
+@pytest.mark.parametrize("seed", range(3))
+def test_the_worst_of_many_sound_parameters_is_allowed_for(seed):
+    z = chains(seed, 400, 0.55, 4, 500)
+    report = diagnosed({"scale": z[..., 0], "x": z[..., 1:]}, sound()[1])
+    assert (report.trustworthy, report.findings) == (True, ())
+    assert "Among 400 parameters, chance gives such extremes" in text(report)
 
 
-@pytest.mark.parametrize("kind", [Kind.CIRCULAR, Kind.POOR_MIXING, Kind.SCALE])
-def test_a_finding_that_part_of_the_posterior_is_missed_fails_the_run(monkeypatch, kind):
-    assert having_found(monkeypatch, kind).trustworthy is False
+def test_one_slow_parameter_among_many_quick_ones_is_not_chance():
+    x, stats = sound(size=400)
+    x["x"][..., 7] = chains(1, 1, 0.72, 4, 500)[..., 0]
+    report = diagnosed(x, stats)
+    assert report.trustworthy is False
+    assert report.summary[0].startswith('More draws are needed: the bulk ESS of "x"[7] is 3')
+
+
+def test_as_many_draws_as_the_report_asks_for_are_enough():
+    def with_draws(count):
+        z = chains(0, 2, 0.8, 4, count)
+        return diagnosed({"scale": z[..., 0], "x": z[..., 1:]}, sound(draws=count)[1])
+
+    asked = re.fullmatch(r"More .*; about ([\d,]+) a chain should do\.", with_draws(500).summary[0])
+    assert with_draws(int(asked[1].replace(",", ""))).trustworthy is True

@@ -94,15 +94,15 @@ class Runs:
 
     def _sum_up(self, number: int, mcmc: "MCMC") -> None:
         from leapwatch._driver.results import state_of
+        from leapwatch._findings.evidence import Evidence
+        from leapwatch._findings.resolver import examine
         from leapwatch._geometry.columns import run_of
-        from leapwatch._geometry.findings import ModelEvidence, examine
-        from leapwatch._geometry.verdict import judge
         from leapwatch._timing.timing import stage_seconds
 
         self._seconds += sum(stage_seconds(mcmc.timing).values())
         if (state := state_of(mcmc)) and state.schedule.samples:
             run = run_of(state.record())
-            verdict = judge(run, examine(run, ModelEvidence()).seen)
+            verdict = examine(Evidence(run)).verdict
             self._verdicts[verdict.trustworthy] += 1
             if verdict.trustworthy is False and len(self._doubtful) < _MOST_NAMED:
                 self._doubtful.append(f"Run {number}: {verdict}")

@@ -15,8 +15,7 @@ from leapwatch._compare.wording import NamedRun
 from leapwatch._compat.arviz import is_trace
 from leapwatch._diagnose.api import read_and_diagnose
 from leapwatch._geometry.columns import run_of
-from leapwatch._geometry.findings import FEWEST_DRAWS
-from leapwatch._geometry.run import Run
+from leapwatch._geometry.run import FEWEST_DRAWS, Run
 from leapwatch._record.record import Record
 from leapwatch._report.report import Report
 from leapwatch._types import Options
@@ -82,7 +81,9 @@ def _measure(
             rows[i]["agrees"] = found.agrees
             summary.append(wording.posteriors((named[0], named[i]), pair, found))
     summary += [*_best_two(named), *wording.doubts(named)]
-    return rows, summary + [wording.terms(shared)] * (len(alike) > 1)
+    if len(alike) > 1:
+        summary.append(wording.terms(shared))
+    return rows, summary
 
 
 def _row(run: Run, own: NamedRun, first: NamedRun) -> Options:

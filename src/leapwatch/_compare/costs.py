@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leapwatch._geometry.mixing import measure_mixing
+from leapwatch._geometry.mixing import ESS_VARIANCE, measure_mixing
 from leapwatch._geometry.run import Run
 
 # Standard errors on each side of a ratio.
@@ -14,9 +14,6 @@ _ERRORS = 2
 _LEAST_TIMING_ERROR = 0.1
 # For a run that was timed in one piece, and so has no error of its own.
 _UNKNOWN_TIMING_ERROR = 0.3
-# Summing M lags of the autocorrelation gives a relative variance of (4M + 2) ÷ draws: Madras and
-# Sokal (1988), J. Stat. Phys. 50. The sum runs to about three autocorrelation times.
-_ESS_VARIANCE = 12
 
 
 class Measured(NamedTuple):
@@ -82,12 +79,12 @@ def least_ess(run: Run) -> Measured:
         return Measured()
     least = float(np.nanmin(bulk))
     # Where draws alternate, the autocorrelations nearly cancel and their errors do not.
-    error = math.sqrt(_ESS_VARIANCE / least) * max(least / run.total, 1)
+    error = math.sqrt(ESS_VARIANCE / least) * max(least / run.total, 1)
     # The least of many like figures is low by chance, and the more so the noisier they are.
     rivals = np.count_nonzero(bulk <= least * math.exp(2 * _ERRORS * error))
     error *= math.sqrt(1 + 2 * math.log(rivals) / _ERRORS**2)
     # Chains that have hardly mixed may be any amount worse than they look, but not much better.
-    return Measured(least, min(error, 1.0), is_upper_bound=least < _ESS_VARIANCE)
+    return Measured(least, min(error, 1.0), is_upper_bound=least < ESS_VARIANCE)
 
 
 def _between_chains(run: Run) -> float:

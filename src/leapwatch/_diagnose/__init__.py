@@ -1,5 +1,5 @@
 """`diagnose` and `gradient_summary`.
 
-``columns`` turns a trace into a `Run`, ``evidence`` adds what only the model can tell, and
-``verdict`` writes the report round the findings of ``_geometry``.
+``sampled`` gives the model behind a run, ``_findings`` finds what is wrong, ``bottleneck`` says
+which factor of the wait to work on, and ``summary`` writes the report.
 """

@@ -11,7 +11,7 @@ import numpy as np
 from leapwatch._compat.jax import enable_x64
 from leapwatch._display.task_bar import TaskBar
 from leapwatch._record.record import Record
-from leapwatch._report.report import NOT_AS_MEANT, Report
+from leapwatch._report.report import Report
 from leapwatch._wrapper.wrapper import tracing
 
 if TYPE_CHECKING:
@@ -46,13 +46,14 @@ def read_and_diagnose(
 ) -> tuple[Record, Report]:
     """The report with the record that it is about, since a checkpoint grows between readings."""
     from leapwatch._check.api import expecting_bad_numbers
-    from leapwatch._diagnose.evidence import SampledDensity
     from leapwatch._diagnose.given_model import with_model
     from leapwatch._diagnose.outlook import Outlook
+    from leapwatch._diagnose.sampled import SampledDensity
     from leapwatch._diagnose.summary import write_report
+    from leapwatch._findings.evidence import Evidence
+    from leapwatch._findings.provisional import Provisional
+    from leapwatch._findings.resolver import detect, resolve, with_latest
     from leapwatch._geometry.columns import latest_run, run_of
-    from leapwatch._geometry.findings import ModelEvidence, examine
-    from leapwatch._geometry.provisional import provisional, with_provisional
     from leapwatch._trace.reader import read_record
 
     state = getattr(source, "last_state", None) if given is None else None
@@ -66,10 +67,9 @@ def read_and_diagnose(
             record, model = with_model(record, given)
         run = run_of(record)
         recent = latest_run(record) if run.is_young else None
-        why = "it needs model=, or an MCMC with NUTS, HMC or BarkerMH"
-        evidence = ModelEvidence(notes=(f"the model's code ({why})",))
+        evidence = Evidence(run)
         with contextlib.ExitStack() as stack:
-            bar.stage("checking the model")
+            bar.stage("reading the model")
             # A tuned run of an earlier release stored its positions in other variables.
             model = None if run.settings.get("gradient_space") == "tuned" else model
             if model:
@@ -79,12 +79,14 @@ def read_and_diagnose(
                     stack.enter_context(context)
                 evidence = model.evidence(run)
             bar.stage("examining the draws")
-            found = examine(run, evidence)
-            if recent and all(fault.kind in NOT_AS_MEANT for fault in evidence.faults):
+            outcomes = detect(evidence)
+            if recent:
                 latest = dataclasses.replace(recent[0], flat_order=run.flat_order)
-                found = with_provisional(found, provisional(latest, recent[1], evidence.adviser))
+                inspection = evidence.model if evidence.has_model else None
+                outcomes = with_latest(outcomes, Provisional(latest, recent[1], inspection))
+            found = resolve(outcomes, run.words)
             bar.stage("finding the bottleneck")
-            report = write_report(run, found, evidence, model, Outlook.of(record, run))
+            report = write_report(evidence, found, model, Outlook.of(record, run))
     if state is not None:
         _reports[source] = state, report
     return record, report

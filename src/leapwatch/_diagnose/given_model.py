@@ -9,7 +9,7 @@ import numpy as np
 
 from leapwatch._arguments import require_model
 from leapwatch._backends.pymc.api import as_model
-from leapwatch._diagnose.evidence import SampledDensity
+from leapwatch._diagnose.sampled import SampledDensity
 from leapwatch._model.model import Model
 from leapwatch._model.translated import translation_of
 from leapwatch._record.record import Record

@@ -64,15 +64,13 @@ class Outlook(NamedTuple):
     def bottleneck(self, has_findings: bool) -> tuple[Bottleneck, str]:
         long = (self.gradients or 0) >= _LONG_TREES
         costly = self.seconds / (self.gradients or 1) >= _COSTLY_GRADIENT
-        reasons = ["Trees are long."] * long
-        if long or has_findings:
-            reasons += [
-                "The findings are provisional." if has_findings else "The cause is unknown."
-            ]
+        reasons = ["Trees are long."] if long else []
+        if has_findings:
+            reasons.append("The findings are provisional.")
+        elif long:
+            reasons.append("The cause is unknown.")
         if costly:
-            also = "also " * bool(reasons)
-            reasons += [
-                f"Each gradient is {also}costly: lw.benchmark(model) shows where that goes."
-            ]
+            how = "also costly" if reasons else "costly"
+            reasons.append(f"Each gradient is {how}: lw.benchmark(model) shows where that goes.")
         found: Bottleneck = "geometry" if long or has_findings else "code" if costly else None
         return found, " ".join(reasons) or "Each iteration is quick: there are just many of them."

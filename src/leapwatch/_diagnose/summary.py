@@ -1,207 +1,87 @@
 """The head of the report: the verdict, where the time went, and which factor of it to work on."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 import numpy as np
 
-from leapwatch._benchmark.operations import slow_operation
-from leapwatch._diagnose.evidence import SampledDensity
-from leapwatch._diagnose.gaps import is_partial, not_looked_at
+from leapwatch._diagnose.bottleneck import find_bottleneck
+from leapwatch._diagnose.gaps import not_looked_at
 from leapwatch._diagnose.outlook import Outlook
-from leapwatch._geometry.derived import nonfinite_derived
-from leapwatch._geometry.divergences import hits_a_wall
-from leapwatch._geometry.findings import Diagnosis, ModelEvidence
-from leapwatch._geometry.frozen import is_rounded
+from leapwatch._diagnose.sampled import SampledDensity
+from leapwatch._findings.evidence import NO_MODEL, Evidence
+from leapwatch._findings.resolver import Diagnosis
+from leapwatch._findings.row import Effect
 from leapwatch._geometry.run import Run
-from leapwatch._geometry.verdict import Verdict, judge
 from leapwatch._record.record import FEWEST_FOR_GEOMETRY
-from leapwatch._report.phrases import code, counted, percent, rhat_text, rounded
-from leapwatch._report.report import NOT_AS_MEANT, Bottleneck, Finding, Kind, Report
+from leapwatch._report.phrases import counted, percent, rhat_text, rounded, sentences
+from leapwatch._report.report import Report
 from leapwatch._report.text import duration
 from leapwatch._timing.timing import drift_sentence, time_spent
 from leapwatch._warmup.words import tuning_lines
 
-# A shorter wait is not worth anyone's work, whatever it is spent on.
-_LONG_SECONDS = 10
-# Starting JAX and compiling the smallest model can take half of this on a slow machine.
-_LONG_SETUP = 20
-_COSTLY_GRADIENT = 10e-6
-_MODEL_SHARE = 1 / 3
-# Generous bounds on a sampler's own work for each gradient, for when the model cannot be timed.
-_SAMPLER_SECONDS, _SAMPLER_SECONDS_PER_COLUMN = 20e-6, 50e-9
-# Gradients per effective draw grow as dimension^¼ at best: Beskos et al. (2013), arXiv:1001.4460.
-_MANY_GRADIENTS = 100
-_IN_THE_CODE = {
-    Kind.BAD_DATA,
-    Kind.NONFINITE_VALUE,
-    Kind.NONFINITE_GRADIENT,
-    Kind.WRONG_GRADIENT,
-    Kind.PRECISION,
-    Kind.BROADCAST,
-    Kind.BAD_INIT,
-    Kind.IMPROPER,
-    Kind.SATURATED,
-    Kind.NO_GRADIENT,
-}
-_ONLY_SLOW = {Kind.CORRELATION, Kind.SCALE, Kind.MAX_DEPTH}
-_TUNABLE = {*_ONLY_SLOW, Kind.FUNNEL, Kind.DIVERGENCES}
-_NOT_TUNABLE = {*NOT_AS_MEANT, Kind.UNIDENTIFIED, Kind.CIRCULAR}
-_TUNE = "Try {tune} first: its warmup learns centring, scales and correlations."
-# In a short run a gradient this costly is still searched for an operation with a known cure.
-_WASTEFUL_GRADIENT = 100e-6
-_NOTHING_SEEN = "Nothing is wrong in the part that could be looked at."
-_CACHE = code(
-    "import jax",
-    'jax.config.update("jax_compilation_cache_dir", "jax-cache")',
-    'jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)',
-)
-
-
-class Blame(NamedTuple):
-    """The bottleneck and why, with any finding that the search for it turned up."""
-
-    bottleneck: Bottleneck
-    reason: str
-    finding: Finding | None = None
-
 
 def write_report(
-    run: Run,
-    found: Diagnosis,
-    evidence: ModelEvidence,
-    model: SampledDensity | None,
-    outlook: Outlook | None,
+    evidence: Evidence, found: Diagnosis, model: SampledDensity | None, outlook: Outlook | None
 ) -> Report:
-    """The model is timed only if the bottleneck depends on it."""
-    verdict = judge(run, found.seen)
-    bottleneck, reason, more = _bottleneck(run, found, verdict, model, outlook)
-    findings = (*found.findings, *filter(None, [nonfinite_derived(run), more]))
+    run = evidence.run
+    blame = find_bottleneck(evidence, found, model, outlook)
+    findings = (*found.findings, blame.finding) if blame.finding else found.findings
     lines = [
-        _opening(run, verdict, findings),
+        _opening(run, found),
         model.remark if model else None,
         _time_line(run),
-        _product_line(run, found.ess),
-        _draws_line(run, found),
+        _product_line(run, evidence.least_ess),
+        _draws_line(evidence, found),
         str(outlook) if outlook and run.length < FEWEST_FOR_GEOMETRY else None,
-        f"Bottleneck: {bottleneck or 'none found'}. {reason}",
+        f"Bottleneck: {blame.bottleneck or 'none found'}. {blame.reason}",
         *tuning_lines(run.settings),
-        _TUNE.format(tune=run.words.tune or "lw.MCMC(..., tune=True)")
-        if _can_tune(run, found, evidence)
-        else None,
-        not_looked_at(run, evidence),
+        _tuning_offer(run, found),
+        not_looked_at(run, _notes(run, found, model)),
     ]
-    return Report(findings, bottleneck, tuple(filter(None, lines)), verdict.trustworthy)
+    return Report(findings, blame.bottleneck, tuple(filter(None, lines)), found.verdict.trustworthy)
 
 
-def _opening(run: Run, verdict: Verdict, findings: Sequence[Finding]) -> str:
+def _opening(run: Run, found: Diagnosis) -> str:
     """The verdict is about the sampling, so a doubt about the model itself goes before it."""
-    sentence = str(verdict)
-    if kinds := dict.fromkeys(f.kind for f in findings if f.kind in NOT_AS_MEANT):
-        doubt = "; ".join(NOT_AS_MEANT[kind] for kind in kinds)
-        sentence = "The sampler did explore it as written." if verdict.trustworthy else sentence
-        return f"This is probably not the model that you meant: {doubt}. {sentence}"
-    if verdict.trustworthy and run.lacks_gradients:
+    sentence, is_trusted = str(found.verdict), found.verdict.trustworthy
+    doubts = [each.row.reason for each in found.shown if each.row.effect is Effect.NOT_AS_MEANT]
+    if doubts:
+        sampling = "The sampler did explore it as written." if is_trusted else sentence
+        return f"This is probably not the model that you meant: {'; '.join(doubts)}. {sampling}"
+    if is_trusted and run.lacks_gradients:
         return f"{sentence[:-1]}, as far as can be told without gradients."
     return sentence
 
 
-def _can_tune(run: Run, found: Diagnosis, evidence: ModelEvidence) -> bool:
-    kinds, sampler = {finding.kind for finding in found.findings}, run.settings.get("sampler")
+def _tuning_offer(run: Run, found: Diagnosis) -> str | None:
+    sampler = run.settings.get("sampler")
     # ArviZ's converter does not name the kernel, but only these two tell it of divergences.
-    converted = run.settings.get("inference_library") == "numpyro" and "diverging" in run.stats
-    is_hamiltonian = sampler in ("NUTS", "HMC") if sampler else converted
-    incurable = kinds & {*_IN_THE_CODE, *_NOT_TUNABLE} or hits_a_wall(evidence.failures)
-    # Chains that are trapped need another start, whatever else they cause.
-    is_first = bool(kinds) and found.findings[0].kind in _TUNABLE
-    return is_hamiltonian and is_first and not run.is_tuned and not incurable
+    is_converted = run.settings.get("inference_library") == "numpyro" and "diverging" in run.stats
+    is_hamiltonian = sampler in ("NUTS", "HMC") if sampler else is_converted
+    # Whatever comes first has to be cured first.
+    if not (is_hamiltonian and found.shown and found.shown[0].row.is_tunable) or run.is_tuned:
+        return None
+    tune = run.words.tune or "lw.MCMC(..., tune=True)"
+    return f"Try {tune} first: its warmup learns centring, scales and correlations."
 
 
-def _bottleneck(
-    run: Run,
-    found: Diagnosis,
-    verdict: Verdict,
-    model: SampledDensity | None,
-    outlook: Outlook | None,
-) -> Blame:
-    timing, kinds = run.timing, {finding.kind for finding in found.findings}
-    setup = timing.init_seconds + timing.compile_seconds
-    running = timing.warmup_seconds + timing.sampling_seconds
-    if Kind.PRECISION in kinds and is_rounded(run):
-        return Blame(None, "The files keep too few figures to judge by.")
-    if kinds & _IN_THE_CODE:
-        return Blame("code", "The model is at fault, and that can look like bad geometry.")
-    if kinds & NOT_AS_MEANT.keys():
-        return Blame("code", "Settle what the model should be before making it quicker.")
-    is_young = run.length < FEWEST_FOR_GEOMETRY
-    if outlook and is_young and (kinds or outlook.wait >= max(_LONG_SECONDS, setup)):
-        return Blame(*outlook.bottleneck(bool(kinds)))
-    # What is still to come counts as well, unless the run was meant to end here.
-    if outlook and not str(run.settings["stop_reason"]).startswith("converged"):
-        running += outlook.wait
-    if setup >= max(_LONG_SETUP, running) and kinds <= _ONLY_SLOW and not found.seen:
-        fact = f"{percent(setup / (setup + running))} of the time went before the first draw."
-        if loop := model and model.unrolled_loop():
-            return Blame("compile", f"{fact} See the compile finding.", loop)
-        return Blame("compile", f"{fact} JAX's cache keeps that work for the next run: {_CACHE}")
-    if kinds == {Kind.BIAS}:
-        return Blame(None, "The finding below may lie in the code or in the geometry.")
-    if kinds:
-        return Blame("geometry", "Cure the findings before speeding up the code.")
-    if found.ess is None:
-        return Blame(None, "There is too little to judge by.")
-    if verdict.failed and running < _LONG_SECONDS:
-        return Blame(None, f"Nothing else was found: {run.run_longer(2)}.")
-    count = run.gradient_count
-    many = count and count / found.ess > _MANY_GRADIENTS * run.thinning * run.layout.size**0.25
-    is_long = running >= _LONG_SECONDS and timing.iteration is not None
-    if many and (is_long or not timing.iteration or run.lacks_gradients):
-        bottleneck: Bottleneck = "geometry" if is_long else None
-        return Blame(bottleneck, "Each effective draw takes many gradients; cause unknown.")
-    is_whole = verdict.trustworthy and not is_partial(run)
-    if not timing.iteration:
-        return Blame(None, "The draws look healthy." if is_whole else _NOTHING_SEEN)
-    costly = timing.gradient and timing.gradient.seconds >= _WASTEFUL_GRADIENT
-    if running >= _LONG_SECONDS or (model and costly and running >= 1):
-        blame = _code_or_sampler(run, model, only_with_cure=running < _LONG_SECONDS)
-        if running >= _LONG_SECONDS or blame.finding:
-            return blame
-    return Blame(None, "The run is quick and healthy." if is_whole else _NOTHING_SEEN)
-
-
-def _code_or_sampler(run: Run, model: SampledDensity | None, only_with_cure: bool) -> Blame:
-    paid = run.timing.gradient or run.timing.value
-    if paid is None or paid.is_upper_bound:
-        return Blame(None, "Nothing was found, and the cost of one evaluation is not known.")
-    if model:
-        alone = model.cost()
-        # The two are timed apart, so noise can put the part above the whole.
-        share = f"{alone} of" if alone.seconds < 0.95 * paid.seconds else "about all of"
-        own, fact = alone.seconds, f"The model alone takes {share} each gradient's {paid}"
-    else:
-        own = paid.seconds - _SAMPLER_SECONDS - _SAMPLER_SECONDS_PER_COLUMN * run.layout.size
-        own -= 1e-9 * sum(block[0].size for block in run.dense.values())
-        fact = f"Each evaluation takes {paid}"
-    if own < max(_COSTLY_GRADIENT, _MODEL_SHARE * paid.seconds):
-        rest = "the rest is" if model else "much of that may be"
-        return Blame(None, f"{fact}; {rest} the sampler's own work.")
-    rows = model.operations(alone) if model else []
-    finding = None if only_with_cure and not (rows and rows[0].advice) else slow_operation(rows)
-    geometry = "the geometry is good"
-    if run.lacks_gradients:
-        geometry = "an effective draw takes few of them"
-    reason = f"{fact}, and {geometry}. {run.words.profile} shows where it goes."
-    return Blame("code", reason, finding)
+def _notes(run: Run, found: Diagnosis, model: SampledDensity | None) -> list[str]:
+    """What the detectors lacked, with the way to give them the model where the user can."""
+    notes = list(found.lacking)
+    if NO_MODEL in notes and model:
+        notes[notes.index(NO_MODEL)] += " (a potential_fn has no model to check)"
+    elif NO_MODEL in notes and not run.words.is_foreign:
+        notes[notes.index(NO_MODEL)] += " (it needs model=, or an MCMC with NUTS, HMC or BarkerMH)"
+    return notes + (model.notes if model else [])
 
 
 def _time_line(run: Run) -> str | None:
     timing = run.timing
     if not timing.iteration:
         return None
-    line = f"{time_spent(timing)}{', summed over chains' * run.words.is_foreign}."
+    line = time_spent(timing)
+    line += ", summed over chains." if run.words.is_foreign else "."
     if (timing.lockstep_waste or 0) >= 0.1:
         line += f" Vectorized chains threw away {percent(timing.lockstep_waste or 0)} of gradients."
-    return " ".join(filter(None, [line, drift_sentence(timing)]))
+    return sentences(line, drift_sentence(timing))
 
 
 def _product_line(run: Run, ess: float | None) -> str | None:
@@ -217,19 +97,26 @@ def _product_line(run: Run, ess: float | None) -> str | None:
     per_draw = f"{rounded(count / ess)} {unit}s per effective draw"
     if each is None:
         return f"{per_draw}."
-    seconds = "≤ " * each.is_upper_bound + duration(each.seconds * count / ess)
+    seconds = duration(each.seconds * count / ess)
+    if each.is_upper_bound:
+        seconds = f"≤ {seconds}"
     return f"{seconds} per effective draw = {each} per {unit} × {per_draw}."
 
 
-def _draws_line(run: Run, found: Diagnosis) -> str:
+def _draws_line(evidence: Evidence, found: Diagnosis) -> str:
+    run, ess = evidence.run, evidence.least_ess
     facts = [f"{counted(len(run.chains), 'chain')} of {counted(run.length, 'draw')}"]
     if reason := run.settings.get("stop_reason"):
         facts[0] += f" (stopped early: {reason})"
-    if found.mixing and found.ess:
-        slowest = run.layout.label(int(np.nanargmin(found.mixing.bulk)))
-        facts.append(f"least bulk ESS {rounded(found.ess)} ({slowest})")
-        facts.append(f"worst R-hat {rhat_text(found.mixing.rhat.max())}")
+    if ess:
+        slowest = run.layout.label(int(np.nanargmin(evidence.mixing.bulk)))
+        facts.append(f"least bulk ESS {rounded(ess)} ({slowest})")
+        facts.append(f"worst R-hat {rhat_text(evidence.mixing.rhat.max())}")
     if run.divergences is not None:
         facts.append(counted(int(run.divergences.sum()), "divergence"))
-    is_recentred = run.settings.get("gradient_space") == "tuned" and bool(run.gradient_sites)
-    return ", ".join(facts) + "." + " Gradients are in lw.tune's recentred space." * is_recentred
+    line = f"{', '.join(facts)}."
+    if found.verdict.trustworthy and evidence.convergence.has_outliers:
+        line += f" Among {counted(run.layout.size, 'parameter')}, chance gives such extremes."
+    if run.settings.get("gradient_space") == "tuned" and run.gradient_sites:
+        line += " Gradients are in lw.tune's recentred space."
+    return line

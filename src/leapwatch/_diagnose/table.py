@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from leapwatch._geometry.bias import identities
 from leapwatch._geometry.columns import run_of
 from leapwatch._geometry.condition import best_diagonal, inflation
-from leapwatch._geometry.findings import FEWEST_DRAWS
+from leapwatch._geometry.identities import identities
+from leapwatch._geometry.run import FEWEST_DRAWS
 from leapwatch._record.record import Record
 from leapwatch._report.phrasebook import Phrasebook
 from leapwatch._trace.selection import VarNames, select_names, title

@@ -1,4 +1,4 @@
-"""Findings from plain arrays of draws and gradients, which a `Run` holds.
+"""What draws and gradients show, as numbers. A `Run` holds them as plain arrays.
 
-Each kind of finding has a file, and `examine` puts them in order as a `Diagnosis`.
+Nothing here knows of findings: ``_findings`` decides what the numbers mean.
 """

@@ -138,7 +138,8 @@ def _laid_out(free: Sites, rest: Sites, lead: Index, roles: _Roles, chains: Inde
             discrete[span] = is_count = is_count and site not in roles.shapes
             excused, is_explained = _constants(site, low, high, is_count, roles, len(chains))
             watched[span] = ~excused.ravel()
-            unexplained += [site] * (not is_explained)
+            if not is_explained:
+                unexplained.append(site)
     none = x[..., :0]
     return Run(
         layout,

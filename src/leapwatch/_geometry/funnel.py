@@ -1,4 +1,4 @@
-"""`funnel`: the size of one site's gradient depends on the value of another."""
+"""Finds where the size of one site's gradient depends on the value of another."""
 
 from dataclasses import dataclass, replace
 
@@ -8,9 +8,6 @@ from scipy.special import ndtri
 from leapwatch._geometry.blocks import batches, by_batch
 from leapwatch._geometry.mixing import effective_size
 from leapwatch._geometry.run import Run
-from leapwatch._report.phrasebook import Draft
-from leapwatch._report.phrases import rounded
-from leapwatch._report.report import Kind
 
 _LEAST_RATIO = 4
 _LEAST_WIDENING = 2
@@ -134,43 +131,14 @@ def _link(
     return Funnel(columns, driver, change, float(np.nan_to_num(narrowing)))
 
 
-def evidence(run: Run, funnel: Funnel) -> str:
-    side = "high" if funnel.change > 0 else "low"
-    return (
-        f"The gradient of {_target(run, funnel)} is {rounded(np.exp(abs(funnel.change)))}× larger "
-        f"where {run.layout.label(funnel.driver)} is {side} than at the opposite extreme. No one "
-        "step size suits both, so the steep part is undersampled."
-    )
+def is_cut_off(run: Run, funnel: Funnel) -> bool:
+    """Whether the draws stop short of the funnel's steep end, though the density goes on there.
 
-
-def from_draws(run: Run, funnel: Funnel, has_model: bool = False) -> Draft:
-    """What can be said where the model is unknown, or does not explain the funnel."""
-    site, index = run.layout.locate(funnel.columns[0])
-    scale, index = run.layout.owners[funnel.driver], index if len(funnel.columns) == 1 else None
-    guess = "A guess, without the model: if {driver} is the "
-    if funnel.is_curved_ridge:
-        advice = "The ridge is curved: sample {driver} as an offset from what {target} predicts."
-        site, index = run.layout.locate(funnel.driver)
-    elif scale == site:
-        advice = "Sample {target} in units of the scale that {driver} sets."
-    elif has_model:
-        advice = (
-            "Cause unknown: {driver} sets the spread of no prior, so nothing can be non-centred."
-        )
-    elif funnel.change > 0:
-        advice = guess + (
-            'precision of "{site}", non-centre that; if it multiplies "{site}" and the data are '
-            "strong, sample their product instead.{or_tune}"
-        )
-    else:
-        advice = guess + 'scale in the prior of "{site}", non-centre that. {non_centring}'
-    sites = tuple(dict.fromkeys([site, scale, *funnel.affected]))
-    facts = {"target": _target(run, funnel), "driver": run.layout.label(funnel.driver)}
-    return Draft(Kind.FUNNEL, evidence(run, funnel), sites, index, advice=advice, facts=facts)
-
-
-def _target(run: Run, funnel: Funnel) -> str:
-    column = funnel.columns[0]
-    return (
-        run.layout.label(column) if len(funnel.columns) == 1 else f'"{run.layout.owners[column]}"'
-    )
+    Over the whole posterior a gradient averages zero. Where the draws are cut off, its average is
+    the density at the cut, and points across it.
+    """
+    if funnel.driver >= run.g.shape[2]:
+        return False
+    towards_neck = np.sign(funnel.change) * run.g[..., funnel.driver].astype(float)
+    error = towards_neck.std() / np.sqrt(effective_size(towards_neck[..., None])[0])
+    return bool(towards_neck.mean() > -ndtri(_FALSE_ALARMS) * error)

@@ -16,7 +16,14 @@ from leapwatch._timing.progress import ESS_PER_CHAIN
 
 # A short run cannot reach the usual ESS, however well it mixes.
 _ESS_SHARE = 0.1
-_FALSE_ALARMS = 0.01
+FALSE_ALARMS = 0.005
+# Summing M lags of the autocorrelation gives a relative variance of (4M + 2) ÷ draws: Madras and
+# Sokal (1988), J. Stat. Phys. 50. The sum runs to about three autocorrelation times, so the
+# variance of the log of an ESS is this over the ESS.
+ESS_VARIANCE = 12
+USUAL_RHAT = 1.01
+# With only so many draws a chain, chains that agree reach this R-hat.
+_ROUGH_DRAWS, ROUGH_RHAT = 500, 1.05
 _TAILS = (0.05, 0.95)
 # By each statistic, so many of the worst columns get ArviZ's own figures.
 _QUOTED = 8
@@ -84,13 +91,34 @@ def _measure(run: Run) -> Mixing:
 
 def _in_a_batch(x: np.ndarray) -> np.ndarray:
     """The bulk ESS, tail ESS and R-hat of each column."""
-    flat = x.reshape(-1, x.shape[2])
-    low, median, high = np.quantile(flat, [_TAILS[0], 0.5, _TAILS[1]], axis=0)
-    scores, folded = (normal_scores(v).reshape(x.shape) for v in (flat, np.abs(flat - median)))
+    scores, folded, *tails = rank_statistics(x)
     # Where draws pile up on one value, a tail or the folded draws can be constant and give NaN.
-    tail = np.fmin(*(effective_size((x <= end).astype(float)) for end in (low, high)))
+    tail = np.fmin(*map(effective_size, tails))
     rhat = np.fmax(*map(numpyro.diagnostics.split_gelman_rubin, (scores, folded)))
     return np.stack([effective_size(scores), np.where(np.isnan(tail), np.inf, tail), rhat])
+
+
+def some_draws(run: Run) -> dict[str, np.ndarray]:
+    """Each site in the user's units, cut to each chain's last few hundred draws."""
+    return {site: np.asarray(draws[:, -_ROUGH_DRAWS:]) for site, draws in run.draws.items()}
+
+
+def worst_rhat(draws: np.ndarray) -> float:
+    """Of a site's elements. A constant one has none, and is passed over."""
+
+    def rhat(x: np.ndarray) -> np.ndarray:
+        return np.fmax(*map(numpyro.diagnostics.split_gelman_rubin, rank_statistics(x)[:2]))
+
+    return float(np.nanmax(by_batch(rhat, draws.reshape(*draws.shape[:2], -1)), initial=1))
+
+
+def rank_statistics(x: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The draws' normal scores, those of their distances from the median, and each tail's flags."""
+    flat = x.reshape(-1, x.shape[2])
+    low, median, high = np.quantile(flat, [_TAILS[0], 0.5, _TAILS[1]], axis=0)
+    scores = normal_scores(flat).reshape(x.shape)
+    folded = normal_scores(np.abs(flat - median)).reshape(x.shape)
+    return scores, folded, (x <= low).astype(float), (x <= high).astype(float)
 
 
 def normal_scores(values: np.ndarray) -> np.ndarray:
@@ -116,8 +144,8 @@ def rhat_by_chance(run: Run, ess: np.ndarray) -> np.ndarray:
     """The R-hat that chains which agree can reach at this ESS, among this many columns."""
     # Between m half-chains, (R-hat² − 1) × ESS ÷ m is about a chi-square over its m − 1 degrees.
     halves = 2 * max(len(run.chains), 2)
-    chance = chdtri(halves - 1, _FALSE_ALARMS / max(run.watched.sum(), 1)) / (halves - 1)
-    return np.fmax(1.01, np.sqrt(1 + chance * halves / ess))
+    chance = chdtri(halves - 1, FALSE_ALARMS / max(run.watched.sum(), 1)) / (halves - 1)
+    return np.fmax(USUAL_RHAT, np.sqrt(1 + chance * halves / ess))
 
 
 def effective_size(values: np.ndarray) -> np.ndarray:

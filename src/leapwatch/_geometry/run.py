@@ -14,8 +14,10 @@ from leapwatch._report.phrasebook import Phrasebook
 from leapwatch._timing.timing import Timing
 from leapwatch._types import Options
 
+FEWEST_DRAWS = 10
 # Sound models diverge now and then. Fewer than this are only counted, in the report's summary.
 _FEWEST_DIVERGENCES, _LEAST_DIVERGENT_SHARE = 3, 0.0025
+_DOUBLE_FIGURES = 16
 _HAMILTONIAN_STATS = {"diverging", "energy", "n_steps", "tree_depth"}
 _MARKOV_STATS = {*_HAMILTONIAN_STATS, "acceptance_rate", "accepted", "step_size", "nstep_in"}
 
@@ -108,6 +110,11 @@ class Run:
         return bool(self.settings.get("tuned"))
 
     @property
+    def is_rounded(self) -> bool:
+        """Whether the draws were written as text, with fewer figures than a double has."""
+        return self.settings.get("sig_figs", _DOUBLE_FIGURES) < _DOUBLE_FIGURES
+
+    @property
     def thinning(self) -> int:
         return int(self.settings.get("thinning", 1))
 
@@ -177,9 +184,13 @@ class Run:
         return np.max(found, axis=0) if found else None
 
     @property
+    def transitions(self) -> int:
+        """How many were watched for a divergence."""
+        return self.total * (self.thinning if "n_divergences" in self.stats else 1)
+
+    @property
     def diverges_often(self) -> bool:
-        transitions = self.total * (self.thinning if "n_divergences" in self.stats else 1)
-        least = max(_FEWEST_DIVERGENCES, _LEAST_DIVERGENT_SHARE * transitions)
+        least = max(_FEWEST_DIVERGENCES, _LEAST_DIVERGENT_SHARE * self.transitions)
         return self.divergences is not None and bool(self.divergences.sum() >= least)
 
     @property
@@ -205,15 +216,6 @@ class Run:
             return None
         return as_columns([draws], self.x.shape[:2])[..., column - self.layout.spans[site].start]
 
-    def run_longer(self, times: int) -> str:
-        """How to get so many times the draws, as the end of a sentence."""
-        if not self.settings.get("checkpointed"):
-            return f"run about {times}× longer"
-        return (
-            f"raise num_samples to {times * self.length * self.thinning} or more and run again, "
-            "which goes on from the checkpoint"
-        )
-
     def numbers(self, flags: np.ndarray) -> tuple[int, ...]:
         """The numbers of the flagged chains."""
         return tuple(self.chains[i] for i in np.flatnonzero(flags))
@@ -233,5 +235,5 @@ class Run:
             inverse_mass=select(self.inverse_mass),
             dense=select(self.dense),
             draws=select(self.draws),
-            constrained=None,
+            constrained=self.constrained and self.constrained.only(kept),
         )

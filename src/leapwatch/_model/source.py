@@ -41,9 +41,9 @@ class Place:
     def at(cls, file: str, line: int) -> "Place":
         """A whole line."""
         text = linecache.getline(file, line).strip()
-        return cls(
-            file, line, text[:_LONGEST_EXPRESSION] + "..." * (len(text) > _LONGEST_EXPRESSION)
-        )
+        if len(text) > _LONGEST_EXPRESSION:
+            text = text[:_LONGEST_EXPRESSION] + "..."
+        return cls(file, line, text)
 
     @property
     def location(self) -> str:
@@ -94,6 +94,10 @@ def first_place(frames: Iterable[tuple[CodeType, int]]) -> Place | None:
 
 def is_ours(file: str) -> bool:
     return file.startswith(_OURS)
+
+
+def is_jax(file: str) -> bool:
+    return file.startswith(_LIBRARIES[0])
 
 
 def is_users(file: str) -> bool:

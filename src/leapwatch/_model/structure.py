@@ -15,16 +15,22 @@ from leapwatch._types import Array, Message
 from leapwatch._wrapper.wrapper import tracing
 
 _CLAMPS = ("clip(", "maximum(", "minimum(", "relu(")
+_FEWEST_ROWS = 5
 _PRODUCTS = ("mul", "div", "dot_general")
 
 
 class Product(NamedTuple):
-    """A product, one of whose factors depends on ``site`` and the other on ``by``."""
+    """A product, one of whose factors depends on ``site`` and the other on ``by``.
+
+    Attributes:
+        is_direct: Whether it multiplies element by element, and no other site is in either factor.
+    """
 
     site: str
     by: str
     size: int
     place: Place | None
+    is_direct: bool
 
 
 class Structure:
@@ -74,6 +80,12 @@ class Structure:
         """The other sites whose terms have a slope in this one."""
         return [k for k, reach in self.inputs.items() if site in reach.smooth and k != site]
 
+    @property
+    def stepped(self) -> list[str]:
+        """The latent sites that move the likelihood, but only in steps."""
+        reaching = set().union(*(self.inputs[name].every for name in self.observed))
+        return [site for site in self.latent if site in reaching and not self.children(site)]
+
     def _note(
         self, equation: JaxprEqn, given: list[Reach], made: list[Reach], place: Place | None
     ) -> None:
@@ -91,11 +103,19 @@ class Structure:
         if name in _PRODUCTS:
             result: Any = equation.outvars[0].aval
             left, right = given[0].smooth - given[1].smooth, given[1].smooth - given[0].smooth
-            if place and result.shape and not (given[0].every and given[1].every):
+            if place and len(whole) == 1 and _has_data(equation, given):
                 self.predictors = dict.fromkeys(whole, place) | self.predictors
+            is_direct = name == "mul" and all(len(factor.every) == 1 for factor in given)
             pairs = [(a, b) for a in sorted(left) for b in sorted(right)]
             for site, by in [*pairs, *(pair[::-1] for pair in pairs)]:
-                self.products.append(Product(site, by, math.prod(result.shape), place))
+                self.products.append(Product(site, by, math.prod(result.shape), place, is_direct))
+
+
+def _has_data(equation: JaxprEqn, given: list[Reach]) -> bool:
+    """Whether one factor is a constant with enough elements to be a predictor."""
+    shapes = (getattr(factor.aval, "shape", ()) for factor in equation.invars)
+    pairs = zip(shapes, given, strict=True)
+    return any(math.prod(shape) >= _FEWEST_ROWS and not reach.every for shape, reach in pairs)
 
 
 def base_of(fn: dist.Distribution) -> dist.Distribution:

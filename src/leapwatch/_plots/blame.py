@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import xarray as xr
 
+from leapwatch._findings.evidence import Evidence
+from leapwatch._findings.resolver import examine
 from leapwatch._geometry.columns import run_of
-from leapwatch._geometry.findings import ModelEvidence, examine
 from leapwatch._plots.canvas import thinned
 from leapwatch._record.names import Names
 from leapwatch._record.record import Record
@@ -25,10 +26,10 @@ def findings_in(record: Record) -> tuple[Finding, ...]:
         group: {name: array[:, :length][:, kept] for name, array in arrays.items()}
         for group, arrays in record.arrays.items()
     }
-    lengths = [len(range(length)[kept]) * bool(own) for own in record.lengths]
+    lengths = [len(range(length)[kept]) if own else 0 for own in record.lengths]
     with np.errstate(all="ignore"):
         run = run_of(replace(record, arrays=fewer, lengths=lengths))
-        found = examine(run, ModelEvidence()).findings
+        found = examine(Evidence(run)).findings
     return tuple(f for f in found if f.sites and f.sites[0] in run.gradient_sites)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from types import SimpleNamespace
 
-from leapwatch._report.phrases import code, rounded
+from leapwatch._report.phrases import code, rounded, sentences
 from leapwatch._report.report import Finding
 from leapwatch._types import Options
 
@@ -19,6 +19,8 @@ _TABLE: dict[str, Options] = {
         # Whether leapwatch only reads its output, and whether it has dense blocks by site.
         "is_foreign": False,
         "has_blocks": True,
+        # Whether the user writes the model's code, and so can be told to edit it.
+        "is_editable": True,
         # For each of NumPyro's arguments that a library has, its name or its name and value.
         "arguments": None,
         "spelling": "{name}={value!r}",
@@ -44,8 +46,14 @@ _TABLE: dict[str, Options] = {
             "from numpyro.infer.reparam import LocScaleReparam",
             "model = reparam(model, {{{site!r}: LocScaleReparam(0)}})",
         ),
-        "centring": "sample the product itself, as with dist.Normal(mean, {scale})",
-        "centring_walk": "sample the path itself, as with dist.GaussianRandomWalk({scale}, ...)",
+        "centring": "sample that product itself, with dist.Normal(0, its scale)",
+        "centring_walk": "sample the path itself, with dist.GaussianRandomWalk(its scale, ...)",
+        "draws": "dict(mcmc.get_samples())",
+        "ordering": (
+            "give it dist.ImproperUniform(dist.constraints.ordered_vector, ...), and add its "
+            "present prior with numpyro.factor"
+        ),
+        "weights": "numpyro.handlers.scale(scale=counts)",
         "observed": "obs=",
         "normal": "dist.Normal",
         "zero_sum": "dist.ZeroSumNormal",
@@ -90,6 +98,8 @@ _TABLE: dict[str, Options] = {
         "check": "finite differences",
         "find_nan": "the density at those draws",
         "profile": "A profiler",
+        "draws": "{name: x.values for name, x in trace.posterior.items()}",
+        "ordering": "constrain it to increase",
         "non_centring": "",
     },
     "nutpie": {
@@ -140,8 +150,10 @@ _TABLE: dict[str, Options] = {
             "For pm.Normal({site!r}, mu, sigma), sample a standard normal z of the same shape, and "
             "write pm.Deterministic({site!r}, mu + sigma * z)."
         ),
-        "centring": "sample the product itself, as with pm.Normal(..., mu=mean, sigma={scale})",
-        "centring_walk": "sample the path itself, as with pm.GaussianRandomWalk(sigma={scale})",
+        "centring": "sample that product itself, with pm.Normal(..., sigma=its scale)",
+        "centring_walk": "sample the path itself, with pm.GaussianRandomWalk(sigma=its scale)",
+        "ordering": "give it transform=pm.distributions.transforms.ordered, and a sorted initval",
+        "weights": "a pm.Potential of counts * pm.logp(...)",
         "observed": "observed=",
         "normal": "pm.Normal",
         "zero_sum": "pm.ZeroSumNormal",
@@ -160,6 +172,7 @@ _TABLE: dict[str, Options] = {
         "check": "CmdStan's diagnose method",
         "find_nan": "print() in the Stan program",
         "profile": "Stan's profile statement",
+        "ordering": "declare it as an ordered vector",
         "non_centring": (
             "For {site} ~ normal(mu, sigma), declare it with <offset=mu, multiplier=sigma>."
         ),
@@ -180,9 +193,10 @@ for _name, _depth in (("numpyro", "max_tree_depth"), ("blackjax", "max_num_doubl
         + ", or before PyMC 6 nuts_sampler_kwargs={{'nuts_kwargs': {{{name!r}: {value!r}}}}}",
     }
 _TABLE["watched pymc"] = _TABLE["pymc"] | _TABLE["pymc.numpyro"] | {"has_blocks": False}
+_TABLE["watched pymc"]["draws"] = _TABLE["foreign"]["draws"]
 _TABLE["bambi model"] = _TABLE["pymc model"] | {
     "non_centring": "For a group-specific term, use bmb.Model(..., noncentered=True).",
-    "centring": "build the model with bmb.Model(..., noncentered=False)",
+    "is_editable": False,
     "unknown_line": "the formula",
 }
 
@@ -198,12 +212,15 @@ class Draft(Finding):
             the ``facts``, the first two sites as ``site`` and ``scale``, the fix as ``setting``,
             the ``trial`` and the gain as ``fewer``.
         otherwise: The template to use where nothing is left of the fix.
+        edit: A template for a change to the model's code. Where the library writes that code, the
+            user is offered tuning instead.
         trial: A setting that may help, but that the evidence does not justify as the fix.
         gain: How many times fewer gradients the cure should take, where that can be told.
     """
 
     advice: str = ""
     otherwise: str = ""
+    edit: str = ""
     facts: Mapping[str, object] = field(default_factory=dict)
     trial: Options = field(default_factory=dict)
     gain: float | None = None
@@ -216,15 +233,12 @@ class Phrasebook(SimpleNamespace):
         self, sampler: str = "", model_library: str = "", tuned: bool = False, watched: str = ""
     ) -> None:
         library = sampler.partition(".")[0]
-        layers = [
-            "numpyro",
-            "untuned" * (sampler in ("NUTS", "HMC") and not tuned),
-            "foreign" * (library in ("nutpie", "cmdstan", "pymc")),
-            library,
-            sampler,
-            f"watched {watched}",
-            f"{model_library} model",
-        ]
+        layers = ["numpyro"]
+        if sampler in ("NUTS", "HMC") and not tuned:
+            layers.append("untuned")
+        if library in ("nutpie", "cmdstan", "pymc"):
+            layers.append("foreign")
+        layers += [library, sampler, f"watched {watched}", f"{model_library} model"]
         for layer in layers:
             vars(self).update(_TABLE.get(layer, {}))
         if watched and self.tune:
@@ -240,7 +254,7 @@ class Phrasebook(SimpleNamespace):
 
     @property
     def or_tune(self) -> str:
-        return f" Or let warmup cure it: {self.tune}." * bool(self.tune)
+        return f" Warmup can change the variables for you: {self.tune}." if self.tune else ""
 
     @property
     def for_gradients(self) -> str:
@@ -250,17 +264,22 @@ class Phrasebook(SimpleNamespace):
         if not isinstance(draft, Draft):
             return draft
         fix = self._translate(draft.fix)
+        gain = f"about {rounded(draft.gain)}× " if draft.gain else ""
         facts = dict(zip(("site", "scale"), draft.sites, strict=False)) | {
             "setting": self._setting(fix),
             "trial": self._setting(self._translate(draft.trial)),
-            "fewer": f"about {rounded(draft.gain or 0)}× " * bool(draft.gain) + "fewer gradients",
+            "fewer": f"{gain}fewer gradients",
             "or_tune": self.or_tune,
             **draft.facts,
         }
         template = draft.advice if fix else draft.otherwise or draft.advice
+        if self.is_editable:
+            template = sentences(template, draft.edit)
+        elif draft.edit and "{or_tune}" not in template:
+            template += "{or_tune}"
         # A row can be a template too, so only the rows that this one names are filled in.
         rows = {k: v.format_map(facts) for k, v in vars(self).items() if f"{{{k}}}" in template}
-        message = f"{draft.message} {template.format_map(rows | facts)}".rstrip()
+        message = sentences(draft.message, template.format_map(rows | facts).strip())
         plain = {each.name: getattr(draft, each.name) for each in fields(Finding)}
         reparam = {} if self.is_foreign else draft.reparam
         return replace(Finding(**plain), message=message, fix=fix, reparam=reparam)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from leapwatch._types import Index
 
 _MOST_LISTED = 4
-_STATEMENT_BREAK = r"; (?=from |import |jax\.|\w+ = |\w+\.Deterministic\()"
+_STATEMENT_BREAK = r"; (?=from |import |jax\.|\w+ = |draws\[|\w+\.Deterministic\()"
 
 
 def rounded(value: float) -> str:
@@ -41,11 +41,16 @@ def quoted(sites: Sequence[str]) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def which_chains(chains: Sequence[int]) -> str:
-    return f"chain{'s' * (len(chains) > 1)} {listed(chains)}"
+    return f"chains {listed(chains)}" if len(chains) > 1 else f"chain {listed(chains)}"
+
+
+def sentences(*parts: str | None) -> str:
+    """Those that are not empty, one after another."""
+    return " ".join(filter(None, parts))
 
 
 def subscript(index: Index | None) -> str:

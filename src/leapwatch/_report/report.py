@@ -50,13 +50,9 @@ class Kind(StrEnum):
     MAX_DEPTH = "max-depth"
     POOR_MIXING = "poor-mixing"
     BIAS = "bias"
-
-
-# The kinds that say that the model is probably not the one meant, however well it was sampled.
-NOT_AS_MEANT = {
-    Kind.NO_DATA: "no data reach it, so the draws are from the prior",
-    Kind.PRIOR_CONFLICT: "a prior holds the posterior away from the data",
-}
+    LABEL_SWITCHING = "label-switching"
+    LATENT_NORMAL = "latent-normal"
+    REPEATED_ROWS = "repeated-rows"
 
 
 @stored
@@ -155,4 +151,6 @@ def _wrap(line: str) -> list[str]:
 
 def line_html(line: str) -> str:
     prose, code = split_code(line)
-    return html_text(prose) + f"<pre>{'<br>'.join(map(html_text, code))}</pre>" * bool(code)
+    if not code:
+        return html_text(prose)
+    return f"{html_text(prose)}<pre>{'<br>'.join(map(html_text, code))}</pre>"

@@ -115,10 +115,10 @@ class ConvergenceChecks:
 
     def _measure(self) -> tuple[float, float, bool]:
         """The least ESS, the worst R-hat, and whether the run may end."""
+        from leapwatch._findings.evidence import Evidence
+        from leapwatch._findings.resolver import examine
         from leapwatch._geometry.columns import run_of
-        from leapwatch._geometry.findings import ModelEvidence, examine
         from leapwatch._geometry.mixing import measure_mixing
-        from leapwatch._geometry.verdict import judge
 
         self._note_adaptation()
         run = run_of(self._run.record())
@@ -127,4 +127,4 @@ class ConvergenceChecks:
         rhat = float(np.max([each.rhat.max(initial=1) for each in mixings]))
         if not (ess >= self._goal.ess and rhat <= self._goal.rhat):
             return ess, rhat, False
-        return ess, rhat, bool(judge(run, examine(run, ModelEvidence()).seen).trustworthy)
+        return ess, rhat, bool(examine(Evidence(run)).verdict.trustworthy)

@@ -71,13 +71,14 @@ class Watcher:
         return self._spent + numbers * _SECONDS_PER_NUMBER <= _SHARE * ran
 
     def _find(self) -> bool:
+        from leapwatch._findings.provisional import Provisional
+        from leapwatch._findings.resolver import examine
         from leapwatch._geometry.columns import latest_run
-        from leapwatch._geometry.provisional import provisional
 
         self._note_adaptation()
         if not (latest := latest_run(Record({}, [], recent=self._run.recent()))):
             return False
-        self._findings = provisional(*latest)
+        self._findings = examine(Provisional(*latest)).findings
         return True
 
     def _measure(self, on_ess: Callable[[EffectiveDraws], None]) -> None:

@@ -1,0 +1,1 @@
+"""Detectors that read a run, and need no model."""

@@ -1,0 +1,1 @@
+"""Detectors that evaluate the model, and need no draws."""

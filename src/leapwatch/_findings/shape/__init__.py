@@ -1,0 +1,1 @@
+"""Detectors that ask the model why the draws look as they do."""
