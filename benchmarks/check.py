@@ -14,8 +14,8 @@ import jax
 import leapwatch as lw
 from benchmarks import posteriors
 from benchmarks.harness import Table, paired_ratio
-from leapwatch._check.target import Target
 from leapwatch._compat.jax import enable_x64
+from leapwatch._inspection.target import Target
 from tests.models.check import FAULTY, SOUND
 
 SEEDS = range(5)

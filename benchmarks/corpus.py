@@ -1,17 +1,23 @@
 """Samples and judges every published model and every case, untuned and tuned, with three keys.
 
 Runs are kept on disk, and one that is there is judged again without being sampled again. Delete
-the tuned ones after a change to tuning. Each model has a process of its own.
+the tuned ones after a change to tuning.
 """
 
 import argparse
 import json
 import pickle
-import subprocess
-import sys
 import time
 from pathlib import Path
 
+import arviz as az
+import cloudpickle
+import jax
+import numpy as np
+import xarray as xr
+from numpyro.infer import NUTS
+
+import leapwatch as lw
 from benchmarks import published
 from benchmarks.harness import heading, markdown
 
@@ -22,18 +28,8 @@ COLUMNS = "Model", "Run", "Verdict", "Findings", "ESS", "Divergences", "Gradient
 MOST_ERROR, ENOUGH_ESS = 0.2, 400
 
 
-def stem(options, name, way, key):
-    return options.folder / f"{name}.{way}.{key}"
-
-
 def sample(name, way, files):
     """Fill each file with the run of its key. The keys share one compiled loop."""
-    import cloudpickle
-    import jax
-    from numpyro.infer import NUTS
-
-    import leapwatch as lw
-
     model, args = published.load(name)
     mcmc = lw.MCMC(NUTS(model), tune=way == "tuned", progress_bar=False, **SIZES)
     for key, file in files.items():
@@ -45,10 +41,6 @@ def sample(name, way, files):
 
 def least_ess(mcmc):
     """The least bulk ESS of a parameter, by ArviZ and so apart from the diagnosis."""
-    import arviz as az
-    import numpy as np
-    import xarray as xr
-
     draws = mcmc.get_samples(group_by_chain=True)
     columns = [np.reshape(draws[site], (*draws[site].shape[:2], -1)) for site in mcmc.last_state.z]
     values = np.concatenate(columns, axis=-1)
@@ -59,8 +51,6 @@ def least_ess(mcmc):
 
 
 def judge(name, file):
-    import leapwatch as lw
-
     mcmc = pickle.loads(file.read_bytes())
     began = time.process_time()
     report = lw.diagnose(mcmc, progress_bar=False)
@@ -76,19 +66,15 @@ def judge(name, file):
     }
 
 
-def work_on(name, options):
-    if name in published.corpus_names():
-        import jax
-
-        # PyMC's models are in float64, and so are their stored runs.
-        jax.config.update("jax_enable_x64", True)
-    for way in options.ways:
-        files = {key: Path(f"{stem(options, name, way, key)}.pkl") for key in options.keys}
-        if missing := {key: file for key, file in files.items() if not file.exists()}:
-            sample(name, way, missing)
-        if not options.sample_only:
-            for file in files.values():
-                file.with_suffix(".json").write_text(json.dumps(judge(name, file)))
+def judged(name, way, options):
+    """Each key's figures."""
+    files = {key: options.folder / f"{name}.{way}.{key}.pkl" for key in options.keys}
+    if missing := {key: file for key, file in files.items() if not file.exists()}:
+        sample(name, way, missing)
+    for key, file in {} if options.sample_only else files.items():
+        if not options.as_judged:
+            file.with_suffix(".json").write_text(json.dumps(judge(name, file)))
+        yield key, json.loads(file.with_suffix(".json").read_text())
 
 
 def show(name, way, key, row):
@@ -132,25 +118,19 @@ def main():
     parser.add_argument("--ways", nargs="+", choices=ways, default=ways)
     parser.add_argument("--sample-only", action="store_true", help="fill the folder, judge nothing")
     parser.add_argument("--as-judged", action="store_true", help="print the stored verdicts")
-    parser.add_argument("--work-on", help=argparse.SUPPRESS)
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
-    if options.work_on:
-        return work_on(options.work_on, options)
     heading("The error is the worst of any mean, in the reference's sds.", *COLUMNS)
-    rows = []
-    for name in options.names or [*published.corpus_names(), *published.case_names()]:
-        command = [sys.executable, "-m", "benchmarks.corpus", *sys.argv[1:], "--work-on", name]
-        if not options.as_judged and subprocess.run(command).returncode:
-            markdown(name, "failed", *[""] * (len(COLUMNS) - 2))
-        elif not options.sample_only:
-            for way in options.ways:
-                for key in options.keys:
-                    rows.append(
-                        json.loads(Path(f"{stem(options, name, way, key)}.json").read_text())
-                    )
-                    show(name, way, key, rows[-1])
-    return sum_up(rows)
+    rows, corpus = [], published.corpus_names()
+    for name in options.names or [*published.case_names(), *corpus]:
+        # The published models are PyMC's, and so in float64. The cases are in float32.
+        jax.config.update("jax_enable_x64", name in corpus)
+        for way in options.ways:
+            for key, row in judged(name, way, options):
+                show(name, way, key, row)
+                rows.append(row)
+        jax.clear_caches()
+    sum_up(rows)
 
 
 if __name__ == "__main__":
