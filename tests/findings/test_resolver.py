@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 import leapwatch as lw
 from leapwatch._findings import resolver
+from leapwatch._findings.detector import Effect
 from leapwatch._findings.evidence import Stage
 from leapwatch._findings.outcome import PASSED, Failed, Lacking, NotRun
 from leapwatch._findings.resolver import resolve
-from leapwatch._findings.row import Effect
 from leapwatch._findings.table import TABLE
 from leapwatch._report.phrasebook import Draft, Phrasebook
 from leapwatch._report.report import Kind

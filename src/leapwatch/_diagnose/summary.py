@@ -6,9 +6,9 @@ from leapwatch._diagnose.bottleneck import find_bottleneck
 from leapwatch._diagnose.gaps import not_looked_at
 from leapwatch._diagnose.outlook import Outlook
 from leapwatch._diagnose.sampled import SampledDensity
+from leapwatch._findings.detector import Effect
 from leapwatch._findings.evidence import NO_MODEL, Evidence
 from leapwatch._findings.resolver import Diagnosis
-from leapwatch._findings.row import Effect
 from leapwatch._geometry.run import Run
 from leapwatch._record.record import FEWEST_FOR_GEOMETRY
 from leapwatch._report.phrases import counted, percent, rhat_text, rounded, sentences

@@ -7,19 +7,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from leapwatch._findings.detector import Detector, Effect
 from leapwatch._findings.evidence import Evidence
 from leapwatch._findings.outcome import Failed, Lacking, NotRun, Outcome
-from leapwatch._findings.row import Effect, Row
 from leapwatch._findings.table import TABLE
 from leapwatch._findings.verdict import Verdict
 from leapwatch._report.phrasebook import Draft, Phrasebook
 from leapwatch._report.report import Finding
 
-Outcomes = dict[Row, Outcome]
+Outcomes = dict[Detector, Outcome]
 
 
 class Shown(NamedTuple):
-    row: Row
+    row: Detector
     finding: Finding
 
 
@@ -64,7 +64,7 @@ def with_latest(outcomes: Outcomes, latest: Evidence) -> Outcomes:
 
 def resolve(outcomes: Outcomes, words: Phrasebook) -> Diagnosis:
     failures = _failures(outcomes)
-    visible: dict[Row, Failed] = {}
+    visible: dict[Detector, Failed] = {}
     for row, failure in failures.items():
         if not _is_explained(row, failure, visible):
             visible[row] = failure
@@ -77,20 +77,20 @@ def resolve(outcomes: Outcomes, words: Phrasebook) -> Diagnosis:
     return Diagnosis(tuple(shown), _verdict(outcomes), lacking)
 
 
-def _failures(outcomes: Outcomes) -> dict[Row, Failed]:
+def _failures(outcomes: Outcomes) -> dict[Detector, Failed]:
     """In the table's order."""
     ordered = sorted(outcomes.items(), key=lambda item: TABLE.index(item[0]))
     return {row: outcome for row, outcome in ordered if isinstance(outcome, Failed)}
 
 
-def _could_matter(row: Row, failures: Mapping[Row, Failed]) -> bool:
+def _could_matter(row: Detector, failures: Mapping[Detector, Failed]) -> bool:
     """A detector that is explained still runs while it could change the verdict."""
     if not any(row.name in other.explains for other in failures):
         return True
     return row.decides and not any(other.effect is Effect.BIASED for other in failures)
 
 
-def _is_explained(row: Row, failure: Failed, earlier: Mapping[Row, Failed]) -> bool:
+def _is_explained(row: Detector, failure: Failed, earlier: Mapping[Detector, Failed]) -> bool:
     leading = {site for finding in failure.findings for site in finding.sites[:1]}
     return any(
         row.name in other.explains
@@ -99,7 +99,7 @@ def _is_explained(row: Row, failure: Failed, earlier: Mapping[Row, Failed]) -> b
     )
 
 
-def _cause_of(row: Row, visible: Mapping[Row, Failed]) -> Finding | None:
+def _cause_of(row: Detector, visible: Mapping[Detector, Failed]) -> Finding | None:
     for other, failure in visible.items():
         if row.name in other.causes and failure.is_cause and failure.findings:
             return failure.findings[0]
@@ -114,12 +114,12 @@ def _deferring(finding: Finding, cause: Finding | None) -> Finding:
     return replace(finding, fix={}, advice=advice, otherwise="", edit="")
 
 
-def _in_order(visible: Mapping[Row, Failed]) -> list[Row]:
+def _in_order(visible: Mapping[Detector, Failed]) -> list[Detector]:
     """As in the table, but with promised gains largest first, and a cause before its symptom."""
     gaining = [row for row, failure in visible.items() if _gain(failure.findings)]
     by_gain = iter(sorted(gaining, key=lambda row: -_gain(visible[row].findings)))
     rows = [next(by_gain) if row in gaining else row for row in visible]
-    ordered: list[Row] = []
+    ordered: list[Detector] = []
     for row in rows:
         ordered += [cause for cause in rows if row.name in cause.causes and visible[cause].is_cause]
         ordered.append(row)

@@ -98,7 +98,7 @@ class _Watch:
                 flags |= own
         return read(jaxpr.outvars), flags
 
-    def _call(self, program: Any, inputs: Sequence[Array]) -> _Result:
+    def _enter(self, program: Any, inputs: Sequence[Array]) -> _Result:
         constants = getattr(program, "consts", ())
         return self.run(getattr(program, "jaxpr", program), [*constants, *inputs])
 
@@ -114,10 +114,10 @@ class _Watch:
             if name == "while":
                 return self._while(equation, inputs)
             if name == "cond":
-                branches = [partial(self._call, branch) for branch in params["branches"]]
+                branches = [partial(self._enter, branch) for branch in params["branches"]]
                 return jax.lax.switch(inputs[0], branches, inputs[1:])
             if inner := params.get("jaxpr", params.get("call_jaxpr")):
-                return self._call(inner, inputs)
+                return self._enter(inner, inputs)
         return evaluate(equation, inputs), self._none
 
     def _scan(self, equation: JaxprEqn, inputs: list[Array]) -> _Result:
@@ -125,7 +125,7 @@ class _Watch:
         fixed, carried = scan_sizes(equation)
 
         def step(before: _Result, rows: list[Array]) -> tuple[_Result, list[Array]]:
-            outputs, flags = self._call(params["jaxpr"], [*inputs[:fixed], *before[0], *rows])
+            outputs, flags = self._enter(params["jaxpr"], [*inputs[:fixed], *before[0], *rows])
             return (outputs[:carried], before[1] | flags), outputs[carried:]
 
         start, rows = (inputs[fixed : fixed + carried], self._none), inputs[fixed + carried :]
@@ -140,11 +140,11 @@ class _Watch:
         carry_start = body_start + params["body_nconsts"]
 
         def goes_on(now: _Result) -> Array:
-            return self._call(params["cond_jaxpr"], [*inputs[:body_start], *now[0]])[0][0]
+            return self._enter(params["cond_jaxpr"], [*inputs[:body_start], *now[0]])[0][0]
 
         def step(now: _Result) -> _Result:
             given = [*inputs[body_start:carry_start], *now[0]]
-            outputs, flags = self._call(params["body_jaxpr"], given)
+            outputs, flags = self._enter(params["body_jaxpr"], given)
             return outputs, now[1] | flags
 
         return jax.lax.while_loop(goes_on, step, (inputs[carry_start:], self._none))

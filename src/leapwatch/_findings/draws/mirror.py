@@ -19,8 +19,9 @@ def detect(evidence: Evidence) -> Outcome:
     if evidence.modes is None or (column := _telling_column(run)) is None:
         return PASSED
     draws = some_draws(run)
-    key, index = run.layout.locate(column)
-    sign = np.sign(draws[key][..., *(index or ())])
+    key = run.layout.owners[column]
+    elements = draws[key].reshape(*draws[key].shape[:2], -1)
+    sign = np.sign(elements[..., column - run.layout.spans[key].start])
     agreeing = [site for site, own in draws.items() if worst_rhat(own) <= ROUGH_RHAT]
     flipped = [site for site in run.layout.shapes if site in draws and site not in agreeing]
     for site in flipped:

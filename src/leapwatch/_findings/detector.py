@@ -20,8 +20,8 @@ class Effect(Enum):
 
 
 @dataclass(frozen=True)
-class Row:
-    """One detector, and how its failure relates to the others'.
+class Detector:
+    """One row of the table: a detector, and how its failure relates to the others'.
 
     Attributes:
         needs: What the evidence must hold for it to run.
