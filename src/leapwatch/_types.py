@@ -1,26 +1,31 @@
 """Names for the values that pass between packages."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-import jax
 import numpy as np
 
-Array: TypeAlias = jax.Array | np.ndarray
+if TYPE_CHECKING:
+    from jax import Array as _JaxArray
+else:
+    # The bar also serves PyMC's samplers, which should not wait for JAX's import.
+    _JaxArray = Any
+
+Array: TypeAlias = _JaxArray | np.ndarray
 Index: TypeAlias = tuple[int, ...]
 # Unconstrained values, by site.
 Position: TypeAlias = Mapping[str, Array]
 # Arrays by group ("draws", "positions", "gradients", "stats", "extra") and then by name.
 Groups: TypeAlias = dict[str, dict[str, np.ndarray]]
 # The same, while they are being traced.
-TracedGroups: TypeAlias = dict[str, dict[str, jax.Array]]
+TracedGroups: TypeAlias = dict[str, dict[str, _JaxArray]]
 
 # Arrays in any nest of containers, which a type checker cannot describe.
 PyTree: TypeAlias = Any
 # All that a sampler carries from one iteration to the next.
 ChainState: TypeAlias = PyTree
 Program: TypeAlias = Callable[..., PyTree]
-Density: TypeAlias = Callable[[PyTree], jax.Array]
+Density: TypeAlias = Callable[[PyTree], _JaxArray]
 
 ModelFn: TypeAlias = Callable[..., object]
 InitStrategy: TypeAlias = Callable[..., PyTree]

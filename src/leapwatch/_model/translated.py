@@ -1,6 +1,6 @@
 """Models that were written in another library: what they know beyond their NumPyro sites."""
 
-from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import NamedTuple, Self
 
@@ -9,6 +9,8 @@ import numpy as np
 from numpyro.distributions import biject_to
 from numpyro.infer import init_to_uniform
 
+from leapwatch._compat.jax import enable_x64
+from leapwatch._model.annotations import Annotations
 from leapwatch._model.source import Place
 from leapwatch._types import InitStrategy, Kwargs, Message
 
@@ -29,18 +31,11 @@ class Declaration(NamedTuple):
     start: np.ndarray | None = None
 
 
-class Annotations(NamedTuple):
-    """What a trace needs besides the draws. ``data`` holds arrays by group and name."""
-
-    dims: Mapping[str, list[str]]
-    coords: Mapping[str, object]
-    data: Mapping[str, Mapping[str, np.ndarray]]
-
-
 class Translated:
     """A NumPyro model that was made from a model of ``library``."""
 
     library: str
+    is_double: bool
 
     @property
     def annotations(self) -> Annotations:
@@ -62,6 +57,12 @@ def translation_of(model: object, kwargs: Kwargs | None = None) -> Translated | 
     while model is not None and not isinstance(model, Translated):
         model = getattr(model, "__wrapped__", None) or getattr(model, "func", None)
     return model
+
+
+def precision_of(model: object) -> AbstractContextManager[object]:
+    """Float64 for a translated model that needs it, in this thread and for this block alone."""
+    translated = translation_of(model)
+    return enable_x64() if translated and translated.is_double else nullcontext()
 
 
 def with_current_data(model: object, kwargs: Kwargs) -> dict[str, object]:

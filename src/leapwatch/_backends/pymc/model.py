@@ -42,8 +42,8 @@ class PymcModel(Translated):
     def __init__(self, library: str, snapshot: Snapshot, follows_data: bool = True) -> None:
         self.library, self._follows_data = library, follows_data
         self.__name__ = snapshot.model.name or "model"
-        self._is_double = any(start.dtype == "float64" for start in snapshot.starts.values())
-        prepare_jax(self._is_double)
+        self.is_double = any(start.dtype == "float64" for start in snapshot.starts.values())
+        prepare_jax(self.is_double)
         self._translate(snapshot)
 
     def __call__(self, *, leapwatch_data: "PymcModel | None" = None) -> None:
@@ -84,7 +84,7 @@ class PymcModel(Translated):
         self._translation = _Translation(snapshot)
 
     def _require_precision(self) -> None:
-        if self._is_double and jnp.result_type(float) != jnp.float64:
+        if self.is_double and jnp.result_type(float) != jnp.float64:
             raise RuntimeError(
                 "This PyMC model works in float64, but JAX has been set back to float32. Call "
                 'numpyro.enable_x64(), or build the model with pytensor.config.floatX = "float32".'
