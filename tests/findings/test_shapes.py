@@ -25,7 +25,7 @@ from leapwatch._inspection.target import Target
 from leapwatch._report.phrasebook import Draft, Phrasebook
 from leapwatch._report.report import Kind
 from tests.models import noise
-from tests.models.detectors import diagnosis_of, evidence_of
+from tests.models.detectors import diagnosis_of, evidence_of, found_at
 
 SHAPE = (4, 300)
 FLAT = dist.ImproperUniform(dist.constraints.real, (), ())
@@ -195,3 +195,13 @@ def test_rows_that_repeat_are_counted(cells, is_found):
     finding = repeated_rows(Target(model, (), {}), [np.array([0.3]), np.array([-1.1])])
     assert bool(finding) == is_found
     assert not is_found or "only 12 are distinct" in finding.message
+
+
+@pytest.mark.parametrize("log_spread", [0.0, 40.0])
+def test_a_proper_posterior_is_not_called_improper_from_chains_that_are_lost(log_spread):
+    def model():
+        spread = sample("spread", dist.ImproperUniform(dist.constraints.positive, (), ()))
+        sample("y", dist.Normal(0, spread), obs=100 * noise(0, 30))
+
+    found = found_at(Target(model, (), {}), np.array([[log_spread]]))
+    assert "improper" not in [finding.kind for finding in found]

@@ -57,7 +57,9 @@ def _stuck_chain(run: Run, stuck: np.ndarray) -> Draft:
         )
         return start_from(found, advice, run, healthy)
     step, rate = frozen.step_sizes(run), run.stats.get("acceptance_rate", np.ones(1))
-    if rate.mean() < _FEW_ACCEPTED and step.min() == step.max() and not is_collapsed(step[0]):
+    # The chains of a tuned run share the step size that they adapted.
+    is_fixed = step.min() == step.max() and not run.is_tuned
+    if is_fixed and rate.mean() < _FEW_ACCEPTED and not is_collapsed(step[0]):
         fix = {"adapt_step_size": True} if run.settings.get("tuning_steps") else {}
         advice = f"A step size of {rounded(step[0])} is too long: let a warmup adapt it."
         return replace(found, fix=fix, advice=advice)

@@ -47,20 +47,18 @@ def _improper(target: Target, points: Sequence[Point]) -> Finding | None:
     if not flat or not points:
         return None
     base = typical_point(target, points)
-    mass, columns = log_mass(target, base), target.layout.columns(flat)
+    columns = target.layout.columns(flat)
     for column in largest(target, base, flat, _COORDINATES):
         site, index = target.layout.locate(column)
         own = float(base.position[column])
         width = width_of(target, base, column)
         reach = _FAR * max(width.scale, abs(own) / _FAR) if width else 100 * (1 + abs(own))
-        reach = _FAR_IN_LOG if target.sites[site].is_bounded else reach
-        for sign in (np.sign(own) or 1) * np.array([1, -1]):
-            far = _follow(target, base, column, own + sign * reach, columns)
-            if (
-                far
-                and far.value >= base.value - _MOST_LOSS
-                and log_mass(target, far) >= mass - _MOST_LOSS
-            ):
+        signs = [-1, 1] if own < 0 else [1, -1]
+        if target.sites[site].is_bounded:
+            # A flat prior has little mass near its bound, however high the density gets there.
+            reach, signs = _FAR_IN_LOG, [1]
+        for sign in signs:
+            if _holds_its_mass(target, base, column, sign * reach, columns):
                 message = (
                     f"The posterior is improper: as {element(site, index)} goes "
                     f"{'up' if sign > 0 else 'down'} without limit, the density does not fall off. "
@@ -69,6 +67,24 @@ def _improper(target: Target, points: Sequence[Point]) -> Finding | None:
                 )
                 return Finding(Kind.IMPROPER, message, tuple(dict.fromkeys([site, *flat])), index)
     return None
+
+
+def _holds_its_mass(
+    target: Target, base: Point, column: int, stride: float, flat: np.ndarray
+) -> bool:
+    """Over two strides, since from a base that is far from the mass, any one stride may climb."""
+    point, mass = base, log_mass(target, base)
+    for _ in range(2):
+        # From chains that are lost far out, the way back to the origin does not count.
+        own = float(point.position[column])
+        start = own if own * stride > 0 else 0.0
+        far = _follow(target, point, column, start + stride, flat)
+        if far is None or far.value < point.value - _MOST_LOSS:
+            return False
+        if (far_mass := log_mass(target, far)) < mass - _MOST_LOSS:
+            return False
+        point, mass = far, far_mass
+    return True
 
 
 def _follow(

@@ -21,7 +21,7 @@ def detect(evidence: Evidence) -> Outcome:
     has_matrix = any(len(shape) > 1 for shape in target.layout.shapes.values())
     if not (target.structure.products or has_matrix):
         return PASSED
-    return outcome_of(_rotation(evidence.posterior) or _rescaling(evidence.posterior))
+    return outcome_of(_rotation(evidence.posterior) or _rescaling(evidence))
 
 
 def _rotation(posterior: ModelAtDraws) -> Draft | None:
@@ -33,9 +33,13 @@ def _rotation(posterior: ModelAtDraws) -> Draft | None:
     return _word(fact, sites, 'Make "{site}" lower triangular, with a positive diagonal.')
 
 
-def _rescaling(posterior: ModelAtDraws) -> Draft | None:
+def _rescaling(evidence: Evidence) -> Draft | None:
+    posterior = evidence.posterior
     powers = posterior.likelihood.sees_only_product(held=posterior.effects)
     if not powers or min(map(posterior.inflation, powers)) < _TIED:
+        return None
+    # In the logarithms of positive sites this ridge is straight, so tuning has removed it.
+    if evidence.run.is_tuned and all(posterior.target.sites[site].is_bounded for site in powers):
         return None
     sites = sorted(powers, key=posterior.size)
     if len(sites) == 1:
