@@ -11,6 +11,12 @@ from leapwatch._driver import loop_cache
 from leapwatch._timing import clock
 
 os.environ["MPLBACKEND"] = "agg"
+# Most of the tests' time goes to compiling, and these take a third off that. JAX 0.12 has dropped
+# the second. The draws' last bits could depend on them, so CI also compares draws without them.
+QUICK_COMPILING = ["--xla_cpu_parallel_codegen_split_count=1"]
+if jax.__version_info__ < (0, 11):
+    QUICK_COMPILING.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILING))
 # A shell makes its background jobs ignore Ctrl-C, and our subprocesses would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -30,7 +36,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_configure(config):
-    """Most of the tests' time goes to compiling, so they and their subprocesses share a cache."""
+    """The tests and their subprocesses share a cache of compiled programs."""
     folder = tempfile.TemporaryDirectory()
     config.add_cleanup(folder.cleanup)
     options = {"compilation_cache_dir": folder.name, "persistent_cache_min_compile_time_secs": 0}
