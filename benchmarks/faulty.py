@@ -10,16 +10,22 @@ import warnings
 from pathlib import Path
 
 import cloudpickle
+import jax
 
 import leapwatch as lw
 from benchmarks.harness import heading, markdown
-from tests.models import diagnose, later, meant, reported
+from tests.models import check, diagnose, later, meant, reported
 
 FAULTY = diagnose.FAULTY | diagnose.HELD_OUT | meant.CASES | reported.FAULTY | later.FAULTY
 SOUND = diagnose.HEALTHY | reported.SOUND | later.SOUND
+# These are checked, and not sampled.
+FAULTY |= {f"check {name}": case for name, case in check.FAULTY.items()}
+SOUND |= {f"check {name}": case for name, case in check.SOUND.items()}
 
 
 def report_on(name, case, key, folder):
+    if name.startswith("check "):
+        return lw.check(case.model, case.args, rng_key=jax.random.key(key))
     file = folder / f"{name}.{key}.pkl"
     if not file.exists():
         try:

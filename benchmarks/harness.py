@@ -1,11 +1,9 @@
 """What the benchmarks share: interleaved pairs, rows checked against targets, and a terminal."""
 
 import contextlib
-import json
 import os
 import pty
 import statistics
-import sys
 import termios
 import threading
 import time
@@ -91,25 +89,3 @@ def unseen_terminal():
     os.environ.pop("CI", None)
     with pseudo_terminal() as (stream, _), contextlib.redirect_stderr(stream):
         yield
-
-
-def serve_peer(prepare, posterior, clock):
-    """Do the task that peers.py gave this process, with ``prepare(...)()`` as the sampler."""
-    task = json.loads(sys.argv[3])
-    if "extras" not in task:
-        began = time.time()
-        sizes = task["chains"], task["iterations"], task["iterations"]
-        found = prepare(posterior, *sizes, task["progress"], None)() or {}
-        print(json.dumps({"began": began, "total": time.time() - began, **found}))
-        return
-
-    def timer(progress, gradients):
-        run = prepare(posterior, 1, 1000, 10_000, progress, gradients)
-        run()
-        return lambda: clock(run)
-
-    plain = timer(False, False)
-    found = {"gradients": paired_ratio(timer(False, True), plain, 3)}
-    if task["progress"]:
-        found["progress"] = paired_ratio(timer(True, False), plain, 3)
-    print(json.dumps(found))

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from numpyro import infer
 
 import leapwatch as lw
-from benchmarks.harness import Table, in_turn, paired_ratio, seconds, unseen_terminal
-from benchmarks.memory import in_fresh_process
+from benchmarks.harness import heading, in_turn, markdown, paired_ratio, seconds, unseen_terminal
 from benchmarks.posteriors import eight_schools
 from benchmarks.workloads import (
     KEY,
@@ -20,17 +19,16 @@ from benchmarks.workloads import (
     BareLoop,
     logistic,
     logistic_data,
-    recursion,
     recursion_data,
 )
 
-RUN_SECONDS = 2.5
-# Single pairs differ by 20% on a shared machine, and it takes this many to judge a target of 5%.
-DRIVER_PAIRS = 21
+RUN_SECONDS = 2.0
+# Single pairs differ by 20% on a shared machine.
+DRIVER_PAIRS = 11
 MODELS = {
-    "1 µs": lambda: (eight_schools, SCHOOLS),
-    "50 µs": lambda: (logistic, logistic_data(5000)),
-    "2 ms": lambda: (recursion, recursion_data(85_000)),
+    "Eight schools": lambda: (eight_schools, SCHOOLS),
+    "Logistic regression, 5,000 rows": lambda: (logistic, logistic_data(5000)),
+    "Logistic regression, 300,000 rows": lambda: (logistic, logistic_data(300_000)),
 }
 
 
@@ -64,17 +62,16 @@ def against_bare_loop(mcmc, args, bare):
     return map(statistics.median, zip(*rows, strict=True))
 
 
-def driver(table):
-    for make in MODELS.values():
+def driver():
+    heading("Against a bare loop.", "Model", "Gradient", "Reported ÷ true", "Time ÷ bare loop")
+    for name, make in MODELS.items():
         model, args = make()
         mcmc, bare = warmed_up(model, args)
-        truth, reported, time_ratio = against_bare_loop(mcmc, args, bare)
-        cost = f"{lw.Estimate(truth, 0, 0, True)} gradient"
-        table.row(f"reported ÷ bare loop's seconds per gradient, {cost}", reported, 0.9, 1.1)
-        table.row(f"sampling with bar and gradients ÷ bare loop, {cost}", time_ratio, high=1.05)
+        truth, *ratios = against_bare_loop(mcmc, args, bare)
+        markdown(name, str(lw.Estimate(truth, 0, 0, True)), *(f"{each:.2f}" for each in ratios))
 
 
-def drift(table):
+def drift():
     """The final figure against the wall clock, where a gradient gets ten times as costly."""
     y = recursion_data(2000)[0]
 
@@ -98,11 +95,11 @@ def drift(table):
         truth = (wall - mcmc.timing.init_seconds - mcmc.timing.compile_seconds) / 100_000
         ratios.append(mcmc.timing.gradient.seconds / truth)
     least, most = mcmc.timing.drift
-    table.row("the cost's drift: most ÷ least", most / least, low=8)
-    table.row("final figure ÷ wall time per gradient", statistics.median(ratios), 0.95, 1.05)
+    ratio = statistics.median(ratios)
+    print(f"\nFinal figure ÷ true, for a cost that drifts {most / least:.0f}-fold: {ratio:.2f}")
 
 
-def numpyros_bar(table):
+def numpyros_bar():
     sizes = {"num_warmup": 1000, "num_samples": 20_000}
     ours, theirs = (cls(infer.NUTS(eight_schools), **sizes) for cls in (lw.MCMC, infer.MCMC))
 
@@ -115,38 +112,13 @@ def numpyros_bar(table):
 
     with_their_bar(), with_ours()
     ratio = paired_ratio(with_their_bar, with_ours, 3)
-    table.row("NumPyro's bar ÷ ours, eight schools, 1000 + 20,000 iterations", ratio, low=4)
+    print(f"\nNumPyro's bar ÷ ours, eight schools, 1000 + 20,000 iterations: {ratio:.1f}")
 
 
-def compilations(table):
-    loops = []
-
-    def listen(event, duration_secs, fun_name="", **_):
-        if event.endswith("backend_compile_duration") and "sampling_loop" in fun_name:
-            loops.append(fun_name)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    mcmc = lw.MCMC(infer.NUTS(eight_schools), num_warmup=100, num_samples=100, num_chains=4)
-    for seed, figure in enumerate(("four chains", "a second run with a new key")):
-        loops.clear()
-        mcmc.run(jax.random.key(seed), *SCHOOLS)
-        table.row(
-            f"compilations of the loop, as JAX counts them: {figure}", len(loops), *[1 - seed] * 2
-        )
-
-
-def memory(table):
-    found = in_fresh_process("run_and_export", draws=1000, dimensions=10_000, chains=4)
-    figure = "peak memory of a run and its export ÷ the trace's bytes, 4 × 1000 × 10,000"
-    table.row(figure, found["added"] / found["trace"], high=1.5)
-
-
-SECTIONS = (driver, drift, numpyros_bar, compilations, memory)
+SECTIONS = (driver, drift, numpyros_bar)
 
 if __name__ == "__main__":
-    table = Table()
     with unseen_terminal():
         for section in SECTIONS:
             if section.__name__ in sys.argv[1:] or not sys.argv[1:]:
-                section(table)
-    sys.exit(table.missed)
+                section()

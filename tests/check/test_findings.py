@@ -24,7 +24,7 @@ from leapwatch._inspection.values import undefined_at
 from tests.models.check import FAULTY, SOUND, X, Y, changed
 from tests.models.detectors import found_at
 
-# One model for each way of reaching a finding, or of avoiding one. benchmarks/check.py runs all.
+# One model for each way of reaching a finding, or of avoiding one. benchmarks/faulty.py runs all.
 SOME_FAULTY = (
     *("negative_count", "half_masked", "full_cover", "zero_error", "log_temperature"),
     *("signed_scale", "masked_sqrt", "wrong_rule", "counted_from_one", "timestamps"),

@@ -1,4 +1,4 @@
-"""Models written after the thresholds of the findings were fixed, for `benchmarks.followed`.
+"""More faulty and sound models, for `benchmarks.faulty`.
 
 The data are synthetic and the causes model-labelled. Each faulty one is modelled on the public
 report that it names, and takes ``cured=True``. "PyMC n" and "Stan n" are forum topics.
