@@ -32,6 +32,7 @@ _CLASSES = {
     "_timing.progress": "Progress StopSampling",
     "_timing.running": "Estimate",
     "_timing.timing": "Timing",
+    "_trace.pymc_fit": "PymcFit",
     "_tune.result": "Tried Tuned",
     "_warmup.kernel": "TunedHMC TunedNUTS",
     "_wrapper.wrapper": "TimedDensity TimedModel",

@@ -206,13 +206,12 @@ def test_a_forked_child_is_not_watched():
     # JAX cannot run in a child of a process that has used it, so a stand-in takes its place.
     code = """
 import os
-from leapwatch._watch import api
+from leapwatch._watch import patches
 class MCMC:
     def run(self):
         print("left alone", flush=True)
-api.import_private = None
-with api.opened(api.Block(print)):
-    api.patch(MCMC, "run")
+with patches.opened(patches.Block(print)):
+    patches.patch(MCMC, "run", handler=None)
     if os.fork():
         os.wait()
     else:

@@ -8,7 +8,7 @@ import xarray as xr
 
 from leapwatch._cli import main as command
 from leapwatch._cli import runs
-from leapwatch._watch.api import WatchedRun
+from leapwatch._watch.block import WatchedRun
 
 FITS = """
 import os, sys, threading

@@ -16,7 +16,8 @@ from numpyro.infer import MCMC
 import leapwatch as lw
 from leapwatch._checkpoint.stored_run import StoredRun
 from leapwatch._display.bar import Bar
-from leapwatch._watch.api import Block, opened
+from leapwatch._watch.block import Block
+from leapwatch._watch.patches import opened
 from tests.models.small import KEY, assert_identical, bowl, normal
 
 RUN = MCMC.run

@@ -64,9 +64,7 @@ def _parser() -> argparse.ArgumentParser:
             name, help=purpose, description=purpose, epilog=_STATUSES, formatter_class=layout
         )
 
-    purpose = (
-        "run a Python program, and report on each NumPyro run in it; exits as the program does"
-    )
+    purpose = "run a Python program, and report on each fit in it; exits as the program does"
     run = commands.add_parser("run", help=purpose, description=purpose, allow_abbrev=False)
     run.add_argument("--save", metavar="DIR", help="write each run's trace there, as netCDF")
     run.add_argument(

@@ -1,4 +1,4 @@
-"""``leapwatch run``: runs a program as Python would, with every NumPyro run in it watched."""
+"""``leapwatch run``: runs a program as Python would, with every fit in it watched."""
 
 import argparse
 import contextlib
@@ -8,39 +8,19 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator
-from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
-from typing import Any, TextIO
+from typing import TextIO
 
 from leapwatch._cli.program import execute
 from leapwatch._cli.runs import Runs
 from leapwatch._compat import python
 from leapwatch._compat.signals import is_from_signal_handler
 from leapwatch._display.stream import say
-from leapwatch._watch.api import Block, inside, opened, patch
+from leapwatch._watch.block import Block
+from leapwatch._watch.patches import inside, opened
 
-# Each class is patched when the program imports it. Until then JAX has not read its environment.
-_CLASSES = {"numpyro.infer.mcmc": ("run",), "leapwatch._sampling.mcmc": ("run", "warmup")}
 _FAILED = 2
 _FATAL_SIGNALS = ("SIGTERM", "SIGHUP", "SIGALRM")
-
-
-class _PatchOnImport:
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name not in _CLASSES:
-            return None
-        others = (finder for finder in sys.meta_path if finder is not self)
-        spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
-        if spec:
-            load = spec.loader.exec_module
-
-            def execute_and_patch(module: ModuleType) -> None:
-                load(module)
-                patch(module.MCMC, *_CLASSES[name])
-
-            spec.loader.exec_module = execute_and_patch
-        return spec
 
 
 def run_program(options: argparse.Namespace) -> int:
@@ -56,9 +36,6 @@ def run_program(options: argparse.Namespace) -> int:
     runs, process, stderr = Runs(save), os.getpid(), sys.stderr
     block = Block(runs.add, (), checkpoint, options.tune, saves=bool(save))
     with opened(block):
-        for name in _CLASSES.keys() & sys.modules.keys():
-            patch(sys.modules[name].MCMC, *_CLASSES[name])
-        sys.meta_path.insert(0, _PatchOnImport())
         status = execute(words, options.is_module)
         # A child that the program forked comes this way too.
         is_child = os.getpid() != process

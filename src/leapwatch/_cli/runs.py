@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING
 
 from leapwatch._compat.signals import is_from_signal_handler
 from leapwatch._display.stream import Stream, say
+from leapwatch._pickles import import_private
 from leapwatch._report.text import duration
-from leapwatch._watch.api import WatchedRun
+from leapwatch._watch.block import WatchedRun
 
 if TYPE_CHECKING:
     from leapwatch._sampling.mcmc import MCMC
+    from leapwatch._trace.pymc_fit import PymcFit
 
 _MOST_HELD, _MOST_NAMED = 5, 10
 _VERDICTS = {True: "can be trusted", False: "cannot be trusted", None: "could not be judged"}
@@ -49,8 +51,8 @@ class Runs:
     def report(self, page: Path | None) -> None:
         if not self._count:
             say(
-                "leapwatch: no NumPyro run was watched, so nothing was written. Runs in other "
-                "processes are left alone. Under PyMC or Bambi, choose NumPyro's sampler."
+                "leapwatch: no run of NumPyro or PyMC was watched, so nothing was written. Runs in "
+                "other processes are left alone."
             )
             return
         if earlier := self._count - len(self._held):
@@ -76,10 +78,8 @@ class Runs:
                 save_report(shown.mcmc, page, progress_bar=False)
                 say(f"leapwatch: {page} has the whole report on run {shown.number}.")
 
-    def _save(self, mcmc: "MCMC", folder: Path) -> None:
-        from leapwatch._trace.api import to_arviz
-
-        trace = to_arviz(mcmc)
+    def _save(self, mcmc: "MCMC | PymcFit", folder: Path) -> None:
+        trace = import_private("_trace.api").to_arviz(mcmc)
         while True:
             self._saved += 1
             # Another program may be saving to the same folder.
@@ -92,16 +92,18 @@ class Runs:
             file.unlink(missing_ok=True)
             raise
 
-    def _sum_up(self, number: int, mcmc: "MCMC") -> None:
-        from leapwatch._driver.results import state_of
+    def _sum_up(self, number: int, mcmc: "MCMC | PymcFit") -> None:
+        state_of = import_private("_driver.results").state_of
         from leapwatch._findings.evidence import Evidence
         from leapwatch._findings.resolver import examine
         from leapwatch._geometry.columns import run_of
         from leapwatch._timing.timing import stage_seconds
+        from leapwatch._trace.pymc_fit import PymcFit
 
         self._seconds += sum(stage_seconds(mcmc.timing).values())
-        if (state := state_of(mcmc)) and state.schedule.samples:
-            run = run_of(state.record())
+        source = mcmc if isinstance(mcmc, PymcFit) else state_of(mcmc)
+        if source and not _is_warmup_alone(mcmc):
+            run = run_of(source.record())
             verdict = examine(Evidence(run)).verdict
             self._verdicts[verdict.trustworthy] += 1
             if verdict.trustworthy is False and len(self._doubtful) < _MOST_NAMED:
@@ -109,23 +111,29 @@ class Runs:
 
     def _describe(self, run: WatchedRun) -> bool:
         """Gives whether there is nothing to doubt."""
-        from leapwatch._diagnose.api import diagnose
-        from leapwatch._driver.results import state_of
+        diagnose = import_private("_diagnose.api").diagnose
         from leapwatch._report.report import Report, report_text
         from leapwatch._timing.timing import rate, time_spent
 
-        state, timing = state_of(run.mcmc), run.mcmc.timing
+        timing = run.mcmc.timing
         heading = f"leapwatch: run {run.number}:"
         if not run.is_timing_shown:
             cost = "; ".join(filter(None, [rate(timing), time_spent(timing)]))
             heading += f" {cost}."
-        if state and not state.schedule.samples:
+        if _is_warmup_alone(run.mcmc):
             say(f"{heading} It was warmup alone.")
             return True
         report = diagnose(run.mcmc, progress_bar=False)
         lines = (f"{heading} {report.summary[0]}",)
         Stream().write(report_text(Report(report.findings[:1], summary=lines)) + "\n")
         return bool(report.trustworthy)
+
+
+def _is_warmup_alone(mcmc: "MCMC | PymcFit") -> bool:
+    from leapwatch._driver.results import state_of
+
+    state = state_of(mcmc)
+    return state is not None and not state.schedule.samples
 
 
 @contextlib.contextmanager

@@ -85,17 +85,6 @@ def device_axes() -> tuple[Any, ...]:
     return jax.sharding.get_abstract_mesh().manual_axes
 
 
-def pymc_call() -> object:
-    """The PyMC or Bambi model, if PyMC's JAX sampler is calling us."""
-    found = None
-    for module, function, frame in _callers():
-        if (module, function) == ("pymc.sampling.jax", "sample_jax_nuts"):
-            found = frame.f_locals["model"]
-        elif found is not None and (module, function) == ("bambi.backend.pymc", "_run_mcmc"):
-            return frame.f_locals["self"].spec
-    return found
-
-
 def _callers() -> Iterator[tuple[str, str, FrameType]]:
     for frame, _ in traceback.walk_stack(None):
         yield frame.f_globals.get("__name__", ""), frame.f_code.co_name, frame

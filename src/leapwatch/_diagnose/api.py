@@ -54,6 +54,7 @@ def read_and_diagnose(
     from leapwatch._findings.provisional import Provisional
     from leapwatch._findings.resolver import detect, resolve, with_latest
     from leapwatch._geometry.columns import latest_run, run_of
+    from leapwatch._trace.pymc_fit import PymcFit
     from leapwatch._trace.reader import read_record
 
     state = getattr(source, "last_state", None) if given is None else None
@@ -63,6 +64,8 @@ def read_and_diagnose(
     with TaskBar("diagnose", 4, progress_bar, _QUIET_SECONDS) as bar, np.errstate(all="ignore"):
         bar.stage("reading the run")
         record, model = read_record(source), SampledDensity.of(source)
+        if isinstance(source, PymcFit):
+            model = SampledDensity.of_fit(source, record)
         if given is not None and model is None:
             record, model = with_model(record, given)
         run = run_of(record)

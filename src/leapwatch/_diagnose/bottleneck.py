@@ -107,8 +107,10 @@ def _code_or_sampler(run: Run, model: SampledDensity | None, only_with_cure: boo
     paid = run.timing.gradient or run.timing.value
     if paid is None or paid.is_upper_bound:
         return Blame(None, "Nothing was found, and the cost of one evaluation is not known.")
-    if model:
-        alone = model.cost()
+    # Another library's sampler has its own code for the model, whose cost is not JAX's.
+    timed = None if run.words.is_foreign else model
+    if timed:
+        alone = timed.cost()
         # The two are timed apart, so noise can put the part above the whole.
         share = f"{alone} of" if alone.seconds < 0.95 * paid.seconds else "about all of"
         own, fact = alone.seconds, f"The model alone takes {share} each gradient's {paid}"
@@ -118,15 +120,15 @@ def _code_or_sampler(run: Run, model: SampledDensity | None, only_with_cure: boo
         own = paid.seconds - sampler - _SECONDS_PER_MATRIX_ENTRY * entries
         fact = f"Each evaluation takes {paid}"
     if own < max(_COSTLY_GRADIENT, _MODEL_SHARE * paid.seconds):
-        if not model:
+        if not timed:
             return Blame(None, f"{fact}; much of that may be the sampler's own work.")
         rest = "The rest was not measured: it holds the sampler's work, and any wait for a core."
         return Blame(None, f"{fact}. {rest}")
     finding = None
     if model:
         finding = model.repeated_rows()
-    if model and not finding:
-        rows = model.operations(alone)
+    if timed and not finding:
+        rows = timed.operations(alone)
         if not only_with_cure or (rows and rows[0].advice):
             finding = slow_operation(rows)
     geometry = "the geometry is good"

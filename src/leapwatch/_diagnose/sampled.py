@@ -25,11 +25,13 @@ from leapwatch._inspection.target import Target
 from leapwatch._model.layout import spaced
 from leapwatch._model.model import Model
 from leapwatch._model.trees import named_leaves
+from leapwatch._record.record import Record
 from leapwatch._replay.trajectory import Trajectory
 from leapwatch._replay.transitions import find_transition
 from leapwatch._report.report import Finding
 from leapwatch._sampling.mcmc import request_of
 from leapwatch._timing.running import Estimate
+from leapwatch._trace.pymc_fit import PymcFit
 from leapwatch._types import Args, Density, Kwargs, Position, PyTree
 from leapwatch._warmup.moved import as_moved
 from leapwatch._wrapper.wrapper import unwrap
@@ -66,6 +68,17 @@ class SampledDensity:
         lead = () if np.ndim(state.potential_energy) else (None,)
         ends = jax.tree.map(lambda z: np.asarray(z)[(*lead, ...)], state.z)
         return cls(private.model_of(kernel), private.last_arguments(source), ends, source)
+
+    @classmethod
+    def of_fit(cls, fit: PymcFit, record: Record) -> "SampledDensity | None":
+        """``None`` if JAX does not give the density that PyMC sampled. The record then says why."""
+        try:
+            model = fit.translated()
+        except ValueError as error:
+            record.note_skipped(f"the model in JAX ({str(error).partition('. ')[0].rstrip('.')})")
+            return None
+        ends = {site: x[:, -1] for site, x in record.block()["positions"].items()}
+        return cls(model, ((), {}), ends)
 
     def evidence(self, run: Run) -> Evidence:
         failures = self._replayed(run)

@@ -123,6 +123,8 @@ def plot_gradient_norm(
     if var_names is None and set(coords or ()) <= {"chain", "draw"}:
         if not phases or "gradient_norm" not in phases[-1].stats:
             raise ValueError(f"This run has no gradients. {_how_to_store(groups)}")
+        # A watched fit of PyMC's has gradients only after warmup.
+        phases = [phase for phase in phases if "gradient_norm" in phase.stats]
         norms = [phase.stats["gradient_norm"].values for phase in phases]
         return draw_gradient_norm(phases, norms, "Norm of the gradient")
 

@@ -13,6 +13,7 @@ from leapwatch._report.report import Finding
 from leapwatch._types import Options
 
 _LONGEST_SETTING = 120
+_WATCH_TUNED = "lw.watch(tune=True), or leapwatch run --tune"
 _TABLE: dict[str, Options] = {
     "numpyro": {
         "library": "NumPyro",
@@ -192,8 +193,12 @@ for _name, _depth in (("numpyro", "max_tree_depth"), ("blackjax", "max_num_doubl
         "spelling": _TABLE["pymc"]["spelling"]
         + ", or before PyMC 6 nuts_sampler_kwargs={{'nuts_kwargs': {{{name!r}: {value!r}}}}}",
     }
-_TABLE["watched pymc"] = _TABLE["pymc"] | _TABLE["pymc.numpyro"] | {"has_blocks": False}
-_TABLE["watched pymc"]["draws"] = _TABLE["foreign"]["draws"]
+# Our driver under pm.sample: in place of PyMC's own sampler or nutpie, and of NumPyro's.
+_TABLE["watched pm.sample"] = _TABLE["pymc"] | {"has_blocks": False}
+_TABLE["watched pm.sample"]["draws"] = _TABLE["foreign"]["draws"]
+_TABLE["watched pymc"] = _TABLE["watched pm.sample"] | _TABLE["pymc.numpyro"]
+# Their sampler, in a fit that nothing was seen to keep from being tuned.
+_TABLE["watched tunable"] = {"tune": _WATCH_TUNED}
 _TABLE["bambi model"] = _TABLE["pymc model"] | {
     "non_centring": "For a group-specific term, use bmb.Model(..., noncentered=True).",
     "is_editable": False,
@@ -242,7 +247,7 @@ class Phrasebook(SimpleNamespace):
         for layer in layers:
             vars(self).update(_TABLE.get(layer, {}))
         if watched and self.tune:
-            self.tune: str = "lw.watch(tune=True), or leapwatch run --tune"
+            self.tune: str = _WATCH_TUNED
 
     @classmethod
     def of(cls, attrs: Options) -> "Phrasebook":

@@ -3,7 +3,6 @@
 import contextlib
 import signal
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from leapwatch._display import stream
-from leapwatch._display.bar import Bar
-from leapwatch._display.screens import Delayed, open_screen
+from leapwatch._display.guarded import GuardedBar
 from leapwatch._driver.driver import Driver, Hooks
 from leapwatch._driver.history import History
 from leapwatch._driver.launch import Job, Setup, launch
@@ -23,7 +21,7 @@ from leapwatch._report.text import printable
 from leapwatch._sampling.stoppers import Converged, ConvergenceChecks, DivergenceLimit, TimeLimit
 from leapwatch._sampling.watcher import Watcher
 from leapwatch._timing import clock
-from leapwatch._timing.progress import Callback, Progress
+from leapwatch._timing.progress import Callback
 from leapwatch._types import ChainState, PyTree
 from leapwatch._warmup.words import tuning_lines
 from leapwatch._wrapper.wrapper import tracing
@@ -70,8 +68,7 @@ def run_chains(
             if jax.process_count() == 1:
                 checkpoint.claim()
         if options.progress_bar and jax.process_index() == 0:
-            screen: Any = Delayed(open_screen(), options.bar_delay)
-            bar = _Guarded(Bar(screen, schedule.chains, schedule.total, options.in_order))
+            bar = GuardedBar(schedule.chains, schedule.total, options.in_order, options.bar_delay)
             cleanup.callback(bar.close)
 
         def say(sentence: str) -> None:
@@ -153,28 +150,6 @@ def run_chains(
             raise KeyboardInterrupt
         if note := run.unequal_note():
             say(note)
-
-
-class _Guarded:
-    """A bar whose failure is reported once, and does not cost the user the run."""
-
-    def __init__(self, bar: Bar) -> None:
-        self._bar, self._failed = bar, False
-
-    def __call__(self, progress: Progress) -> None:
-        self.__getattr__("__call__")(progress)
-
-    def __getattr__(self, name: str) -> Callable[..., None]:
-        def call(*args: object) -> None:
-            try:
-                if not self._failed or name == "close":
-                    getattr(self._bar, name)(*args)
-            except Exception as error:
-                self._failed = True
-                message = f"The progress bar failed with {error!r}. The run goes on without it."
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
-
-        return call
 
 
 def _interrupted_line(run: RunState, options: RunOptions) -> str:

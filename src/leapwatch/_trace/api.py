@@ -10,6 +10,7 @@ from leapwatch._arguments import local_path
 from leapwatch._driver.observations import read_selection, select_sites
 from leapwatch._driver.results import Results
 from leapwatch._record.record import Record
+from leapwatch._trace.pymc_fit import PymcFit
 
 if TYPE_CHECKING:
     from leapwatch._compat.arviz import Trace
@@ -28,8 +29,9 @@ def to_arviz(
     The arrays share memory with the run and are read-only.
 
     Args:
-        mcmc: A `MCMC`, a plain ``numpyro.infer.MCMC`` or the result of `run_blackjax`. For a plain
-            one, gradients come from ``z_grad`` if that was collected, and are computed if not.
+        mcmc: A `MCMC`, a plain ``numpyro.infer.MCMC``, a run that `watch` lists or the result of
+            `run_blackjax`. For a plain one, gradients come from ``z_grad`` if that was collected,
+            and are computed if not.
             The path of a checkpoint or of a saved trace is opened.
         coords: Labels by dimension, as in ArviZ.
         dims: Dimensions by site, as in ArviZ.
@@ -45,7 +47,7 @@ def to_arviz(
     from leapwatch._trace.runs import record_of
 
     selection = read_selection(gradients)
-    if not isinstance(mcmc, numpyro.infer.MCMC | Results):
+    if not isinstance(mcmc, numpyro.infer.MCMC | Results | PymcFit):
         found = read_source(mcmc)
         if coords or dims or options or selection is not True:
             raise ValueError(

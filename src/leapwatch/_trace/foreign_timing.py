@@ -21,17 +21,27 @@ class Spent(NamedTuple):
     iterations: int
     gradients: int
 
+    def plus(self, other: "Spent", sign: int = 1) -> "Spent":
+        return Spent(
+            self.seconds + sign * other.seconds,
+            self.iterations + sign * other.iterations,
+            self.gradients + sign * other.gradients,
+        )
+
+    def minus(self, other: "Spent") -> "Spent":
+        return self.plus(other, -1)
+
 
 def timing_attributes(chains: Sequence[Mapping[str, Spent]], tick: float = 0.0) -> Options:
     """Each chain gives its phases by name, and ``tick`` is the resolution of their clock.
 
     Nothing records which chains ran at once, so the run's seconds are the sum of theirs.
     """
-    each = [_chain_timing(phases, tick) for phases in chains]
+    each = [chain_timing(phases, tick) for phases in chains]
     return write_timing(pool_timings(each, float("inf"), 0.0), each)
 
 
-def _chain_timing(phases: Mapping[str, Spent], tick: float) -> Timing:
+def chain_timing(phases: Mapping[str, Spent], tick: float) -> Timing:
     # The overall rate leaves out a phase whose gradients are not known.
     known = [spent for spent in phases.values() if spent.gradients] or list(phases.values())
     rates: Options = {name: _rates([s], tick) for name, s in phases.items() if s.iterations}

@@ -12,13 +12,15 @@ from numpyro.primitives import Messenger
 
 from leapwatch._compat import numpyro as private
 from leapwatch._compat.arviz import Datasets, Trace, constant_dataset, groups_of, make_trace
-from leapwatch._model.translated import Annotations, translation_of
+from leapwatch._model.annotations import Annotations
+from leapwatch._model.translated import precision_of, translation_of
 from leapwatch._record.layout import trace_attributes
 from leapwatch._record.names import Names
 from leapwatch._record.record import Record
 from leapwatch._report.phrases import quoted
 from leapwatch._trace.export import groups_from_record
 from leapwatch._trace.groups import labels_of
+from leapwatch._trace.pymc_fit import PymcFit
 from leapwatch._trace.runs import model_sites
 from leapwatch._types import Message, ModelFn, Options
 from leapwatch._wrapper.wrapper import tracing
@@ -54,6 +56,8 @@ def full_trace(source: object, record: Record, options: Options) -> Trace:
 def _arviz_groups(source: object, record: Record, options: Options) -> Datasets:
     draws = {site: np.asarray(x) for site, x in record.block(groups=["draws"])["draws"].items()}
     chains, names = len(record.begun), record.names
+    if isinstance(source, PymcFit):
+        return _pymc_groups(source.annotations, draws, names, options)
     if not isinstance(source, numpyro.infer.MCMC):
         return {
             "posterior": az.dict_to_dataset(names.keys(draws), **in_trace_names(options, names))
@@ -86,23 +90,46 @@ def _translated_groups(
     options: Options,
 ) -> Datasets:
     """The labels and data are those that the model's own library would store."""
-    labels = {
+    labels = _labels(annotations, options)
+    # Nothing but the log-likelihood needs the model to be run.
+    model = private.model_of(mcmc.sampler) if options.get("log_likelihood") else None
+    with precision_of(private.model_of(mcmc.sampler)):
+        groups = _from_arviz(mcmc, model, draws, chains, names, options | labels)
+    groups |= _data_groups(annotations, labels, names)
+    if "log_likelihood" in groups:
+        # A potential is an observed site to NumPyro alone.
+        observed = names.keys(annotations.data["observed_data"])
+        groups["log_likelihood"] = groups["log_likelihood"][list(observed)]
+    return groups
+
+
+def _pymc_groups(
+    annotations: Annotations, draws: Mapping[str, np.ndarray], names: Names, options: Options
+) -> Datasets:
+    if others := [name for name in options if name not in ("dims", "coords") and options[name]]:
+        raise ValueError(
+            f"{quoted(others)} cannot be added to a fit of PyMC's sampler. Use the trace that "
+            "pm.sample returned, as in pm.compute_log_likelihood(trace)."
+        )
+    labels = _labels(annotations, options)
+    posterior = az.dict_to_dataset(names.keys(draws), **in_trace_names(labels, names))
+    return {"posterior": posterior} | _data_groups(annotations, labels, names)
+
+
+def _labels(annotations: Annotations, options: Options) -> Options:
+    return {
         "dims": {**annotations.dims, **(options.get("dims") or {})},
         "coords": {**annotations.coords, **(options.get("coords") or {})},
     }
-    # Nothing but the log-likelihood needs the model to be run.
-    model = private.model_of(mcmc.sampler) if options.get("log_likelihood") else None
-    groups = _from_arviz(mcmc, model, draws, chains, names, options | labels)
-    labels = in_trace_names(labels, names)
+
+
+def _data_groups(annotations: Annotations, labels: Options, names: Names) -> Datasets:
+    labels, groups = in_trace_names(labels, names), {}
     for name, arrays in annotations.data.items():
         if arrays:
             group = constant_dataset(names.keys(arrays), labels["dims"])
             own = {dim: np.asarray(x) for dim, x in labels["coords"].items() if dim in group.dims}
             groups[name] = group.assign_coords(own)
-    if "log_likelihood" in groups:
-        # A potential is an observed site to NumPyro alone.
-        observed = names.keys(annotations.data["observed_data"])
-        groups["log_likelihood"] = groups["log_likelihood"][list(observed)]
     return groups
 
 

@@ -30,7 +30,7 @@ def is_nutpie(record: Record) -> bool:
 
 def read_nutpie(record: Record) -> None:
     """Put the record's vectors in our layout, and its settings in our attributes."""
-    record.attrs |= _settings(record.attrs)
+    record.attrs |= nutpie_settings(record.attrs)
     labels = list(map(str, record.coords.get(_FLAT, ())))
     library = record.attrs.get("model_library") or _model_library(labels, record.arrays["draws"])
     record.attrs |= {"model_library": library} if library else {}
@@ -50,7 +50,7 @@ def read_nutpie(record: Record) -> None:
                 record.masses = _masses(record.warmup, places)
 
 
-def _settings(attrs: Options) -> Options:
+def nutpie_settings(attrs: Options) -> Options:
     """They are JSON in a trace, and plain attributes in a zarr store."""
     stored = json.loads(attrs.get("inference_library_settings", "{}"))
     settings = stored.get("settings") or attrs.get("sampler_settings", {})

@@ -20,6 +20,7 @@ from leapwatch._trace.export import groups_from_record
 from leapwatch._trace.folders import cmdstan_contents, is_stored_run, is_zarr_trace, only_run
 from leapwatch._trace.foreign import in_our_terms
 from leapwatch._trace.groups import record_from_groups
+from leapwatch._trace.pymc_fit import PymcFit
 from leapwatch._trace.runs import record_of
 from leapwatch._trace.stan_csv import starts_as_stan_csv
 from leapwatch._types import Options
@@ -27,7 +28,7 @@ from leapwatch._types import Options
 
 def read_record(source: object) -> Record:
     """Whichever sampler made the run, its statistics and attributes have our names."""
-    if isinstance(source, numpyro.infer.MCMC | Results):
+    if isinstance(source, numpyro.infer.MCMC | Results | PymcFit):
         return without_losses(record_of(source))
     found = read_source(source)
     if isinstance(found, Record):

@@ -10,16 +10,19 @@ from leapwatch._driver.observations import Selection
 from leapwatch._driver.results import state_of
 from leapwatch._model.model import Model
 from leapwatch._model.sites import Site
-from leapwatch._model.translated import translation_of
+from leapwatch._model.translated import precision_of, translation_of
 from leapwatch._record.record import Record
+from leapwatch._trace.pymc_fit import PymcFit
 from leapwatch._types import ModelFn
 
 
 def record_of(source: object, gradients: Selection | None = None) -> Record:
-    """Of an ``MCMC`` of ours or NumPyro's, or a `BlackjaxRun`.
+    """Of an ``MCMC`` of ours or NumPyro's, a `BlackjaxRun` or a `PymcFit`.
 
     For NumPyro's own, ``gradients`` says which to compute: by default all, if they can be had.
     """
+    if isinstance(source, PymcFit):
+        return source.record()
     if run := state_of(source):
         record = run.record()
     elif isinstance(source, numpyro.infer.MCMC) and private.has_run(source):
@@ -37,7 +40,8 @@ def record_of(source: object, gradients: Selection | None = None) -> Record:
 def model_sites(source: object) -> dict[str, Site]:
     """The sites of the model behind a run, if it has one."""
     model = _model_of(source)
-    return Model(model, *private.last_arguments(source)).survey.sites if model else {}
+    with precision_of(model):
+        return Model(model, *private.last_arguments(source)).survey.sites if model else {}
 
 
 def _model_of(source: object) -> ModelFn | None:

@@ -1,5 +1,5 @@
-"""`watch`: puts other people's calls of NumPyro's ``MCMC.run`` on our driver.
+"""`watch`: follows other people's calls of NumPyro's ``MCMC.run`` and of ``pm.sample``.
 
-``api`` patches and restores the method, and imports no JAX. ``twin`` makes each run with a `MCMC`
-of ours, and ``pymc`` gives names to what PyMC hands to NumPyro.
+``api`` opens a `Block`, and ``patches`` puts the blocks in those calls' way. Neither imports JAX.
+``twin`` makes a NumPyro run with a `MCMC` of ours, and ``pymc`` has PyMC's samplers.
 """

@@ -12,10 +12,9 @@ import numpyro.infer
 from leapwatch._checkpoint.checkpoint import OtherRun
 from leapwatch._compat import numpyro as private
 from leapwatch._compat import python
-from leapwatch._compat.callers import pymc_call
 from leapwatch._compat.jax import under_transform
 from leapwatch._compat.signals import is_from_signal_handler
-from leapwatch._display.stream import is_silenced, say
+from leapwatch._display.stream import is_silenced
 from leapwatch._driver.results import state_of
 from leapwatch._sampling.mcmc import (
     MCMC,
@@ -28,11 +27,9 @@ from leapwatch._sampling.mcmc import (
 from leapwatch._timing import clock
 from leapwatch._types import Args, Options
 from leapwatch._warmup.kernel import TunedHMC
-from leapwatch._watch.api import Block, WatchedRun
-from leapwatch._watch.pymc import PymcRun
+from leapwatch._watch.block import Block, WatchedRun, bar_delay, next_number, note_loss, notice
+from leapwatch._watch.pymc.numpyro import PymcRun
 
-# Later runs show their bar only if they take a while.
-_MOST_SHOWN, _QUIET_SECONDS = 10, 3.0
 # The program's object holds its twin. Held here, a twin could keep that object alive by its model.
 _TWIN = "leapwatch twin"
 
@@ -41,40 +38,29 @@ def watch_call(
     blocks: Sequence[Block], mcmc: Any, method: Callable[..., Any], args: Args, kwargs: Options
 ) -> Any:
     """``method`` is the one that was called, as it is without the patch."""
-    number = max(next(block.numbers) for block in blocks)
+    number = next_number(blocks)
     private.restore_sizes(mcmc)
     owing = [block for block in blocks if block.checkpoint or block.saves]
-    why, failure = _obstacle(mcmc), None
+    why, failure = obstacle_to(mcmc), None
     if not why:
         if isinstance(mcmc, MCMC):
-            return _drive(blocks, number, mcmc, lambda: method(mcmc, *args, **kwargs), "numpyro")
+            return drive(blocks, number, mcmc, lambda: method(mcmc, *args, **kwargs), "numpyro")
         failure = _run_twin(blocks, number, mcmc, args, kwargs)
         if failure is None:
             return None
         first_line = str(failure).partition("\n")[0].rstrip(".")
         why = f"starting it raised {type(failure).__name__}: {first_line}"
     if not owing:
-        _notice(f"run {number} is left to NumPyro, because {why}.")
+        notice(f"run {number} is left to NumPyro, because {why}.")
         return method(mcmc, *args, **kwargs)
     if failure:
         # If the model is at fault, the program gets NumPyro's own error, and nothing is owed.
         method(_one_iteration(mcmc), *args, **kwargs)
     loss = f"run {number} cannot be saved, because {why}."
-    _note_loss(owing, loss)
+    note_loss(owing, loss)
     raise RuntimeError(
         f"leapwatch: {loss} It was not started. With no checkpoint and no --save, NumPyro runs it."
     ) from failure
-
-
-def _notice(sentence: str) -> None:
-    say(f"leapwatch: {sentence}")
-
-
-def _note_loss(blocks: Sequence[Block], loss: str) -> None:
-    """The program may catch an exception, and ignore a warning."""
-    _notice(loss)
-    for block in blocks:
-        block.losses.append(loss)
 
 
 def _run_twin(
@@ -85,14 +71,14 @@ def _run_twin(
     previous, call, twin = cache.get(_TWIN), private.planned_call(mcmc), None
     assert call
     try:
-        named = PymcRun.of(pymc_call(), mcmc, _notice)
+        named = PymcRun.of(mcmc)
         twin = cache[_TWIN] = _twin(mcmc, call.samples, named, previous)
         given = kwargs | (named.options(kwargs) if named else {})
         if call.is_warmup:
             given["collect_warmup"] = call.collects
         start: Callable[..., None] = warm_up_unwatched if call.is_warmup else run_unwatched
         caller = "pymc" if named else "numpyro"
-        _drive(blocks, number, twin, lambda: start(twin, *args, **given), caller)
+        drive(blocks, number, twin, lambda: start(twin, *args, **given), caller)
     # Whatever kept us from starting, NumPyro may do better. A faulty model raises there too.
     except Exception as error:
         if twin and state_of(twin) is not state_of(previous):
@@ -124,7 +110,7 @@ def _one_iteration(mcmc: numpyro.infer.MCMC) -> numpyro.infer.MCMC:
     )
 
 
-def _obstacle(mcmc: Any) -> str | None:
+def obstacle_to(mcmc: Any) -> str | None:
     if python.is_exiting():
         return "Python is exiting"
     if under_transform():
@@ -161,16 +147,16 @@ def _twin(
     return twin
 
 
-def _drive(
+def drive(
     blocks: Sequence[Block], number: int, mcmc: MCMC, start: Callable[[], None], caller: str
 ) -> None:
     tune = any(block.tune for block in blocks)
     if tune and not (private.is_plain_hmc(mcmc.sampler) or isinstance(mcmc.sampler, TunedHMC)):
         tune = False
-        _notice(f"run {number} is not tuned, because its kernel is not plain NUTS or HMC.")
+        notice(f"run {number} is not tuned, because its kernel is not plain NUTS or HMC.")
     callbacks = tuple(callback for block in blocks for callback in block.callbacks)
     folder = next((block.checkpoint for block in reversed(blocks) if block.checkpoint), None)
-    delay = _QUIET_SECONDS if number > _MOST_SHOWN else 0.0
+    delay = bar_delay(number)
     before, began = state_of(mcmc), clock.now()
     try:
         for attempt, path in enumerate(_paths(folder, number)):
@@ -181,13 +167,13 @@ def _drive(
                 if refusal.path != path:
                     raise
                 if not attempt:
-                    _notice(_cannot_resume(number, refusal))
+                    notice(_cannot_resume(number, refusal))
     finally:
         state = state_of(mcmc)
         if state and state is not before:
             if state.save_failure:
                 loss = f"the checkpoint of run {number} is incomplete: {state.save_failure}."
-                _note_loss([block for block in blocks if block.checkpoint], loss)
+                note_loss([block for block in blocks if block.checkpoint], loss)
             is_shown = mcmc.progress_bar and not is_silenced() and clock.now() - began >= delay
             for block in blocks:
                 block.on_run(WatchedRun(number, copy.copy(mcmc), is_shown))

@@ -1,11 +1,13 @@
 """`from_pymc`. PyMC is imported only when it is called."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from leapwatch._model.translated import Translated
+if TYPE_CHECKING:
+    from leapwatch._backends.pymc.snapshot import Snapshot
+    from leapwatch._model.translated import Translated
 
 
-def from_pymc(model: object) -> Translated:
+def from_pymc(model: object) -> "Translated":
     """Make a NumPyro model of a PyMC or Bambi model, through PyTensor's translation to JAX.
 
     Each free variable becomes a latent site under its own name, with PyMC's transform. Each run
@@ -31,13 +33,18 @@ def from_pymc(model: object) -> Translated:
         )
     from leapwatch._backends.pymc.model import PymcModel
 
+    return PymcModel(*snapshot_of(model))
+
+
+def snapshot_of(model: object) -> tuple[str, "Snapshot"]:
+    """The name of the model's library, and the model as it is now."""
     if _is_from(model, "bambi.models"):
         from leapwatch._backends.pymc.bambi import bambi_snapshot
 
-        return PymcModel("bambi", bambi_snapshot(model))
+        return "bambi", bambi_snapshot(model)
     from leapwatch._backends.pymc.snapshot import take_snapshot
 
-    return PymcModel("pymc", take_snapshot(model))
+    return "pymc", take_snapshot(model)
 
 
 def is_pymc(model: object) -> bool:

@@ -4,15 +4,13 @@ PyMC would make one function of all the inputs, but a NumPyro model learns its v
 time. Here each operation runs when a site first needs it, so that shared work is still done once.
 """
 
-import contextlib
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytensor
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.compile.mode import JAX
 from pytensor.graph import Apply, Constant, FunctionGraph, Variable, clone_replace
@@ -35,9 +33,10 @@ class Graph:
         data: Mapping[Variable, np.ndarray],
         checks_bounds: bool,
     ) -> None:
-        # This import sets JAX's precision, so it waits for `prepare_jax`.
-        from pytensor.link.jax.dispatch import jax_typify
+        # This import sets JAX's precision, so it is made only here, once that is seen to.
+        from pytensor.link.jax.dispatch import jax_funcify, jax_typify
 
+        self._funcify = jax_funcify
         # With its own shape, no input is consulted for that of another before it has a value.
         shaped = {v: v.type.clone(shape=shape or v.type.shape)() for v, shape in inputs.items()}
         constants = {v: v.type.make_constant(value) for v, value in data.items()}
@@ -94,15 +93,13 @@ class Graph:
         return jnp.asarray(every[wanted])
 
     def _step(self, node: Apply) -> Program:
-        from pytensor.link.jax.dispatch import jax_funcify
-
         if node not in self._steps:
             if isinstance(node.op, CheckParameterValue) and self._checks_bounds:
                 step = _checked if node.op.can_be_replaced_by_ninf else lambda value, *_: value
             else:
                 # The constants inside a scan or a branch must outlast the trace that is under way.
                 with jax.ensure_compile_time_eval():
-                    step = jax_funcify(node.op, node=node, storage_map={})
+                    step = self._funcify(node.op, node=node, storage_map={})
             place = declared_at(node.outputs[0])
             self._steps[node] = jax.named_scope(line_scope(place))(step) if place else step
         return self._steps[node]
@@ -118,13 +115,6 @@ def _checked(log_prob: Array, *conditions: Array) -> Array:
     """A parameter out of bounds has no density. A NaN stays, so that it can be traced."""
     valid = jnp.all(jnp.array([jnp.all(condition) for condition in conditions]))
     return log_prob + jnp.where(valid, 0.0, -jnp.inf)
-
-
-@contextlib.contextmanager
-def plain_python() -> Iterator[None]:
-    """PyTensor would compile C or Numba code for expressions that are evaluated only once."""
-    with pytensor.config.change_flags(cxx="", mode="FAST_COMPILE", traceback__limit=0):
-        yield
 
 
 def declared_at(variable: Variable) -> Place | None:

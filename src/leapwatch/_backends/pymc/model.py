@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Self
 
-import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpyro
@@ -14,11 +13,13 @@ from numpyro.primitives import Messenger
 from pytensor.graph import Variable
 
 from leapwatch._backends.pymc.distributions import NO_DRAWS, Map, PymcTransform, Term
-from leapwatch._backends.pymc.graph import Graph, Known, plain_python
-from leapwatch._backends.pymc.settings import prepare_jax
+from leapwatch._backends.pymc.evaluate import plain_python
+from leapwatch._backends.pymc.graph import Graph, Known
+from leapwatch._backends.pymc.settings import borrowed_jax_forms, prepare_jax
 from leapwatch._backends.pymc.snapshot import Snapshot
 from leapwatch._backends.pymc.variables import Declared, read_variables
-from leapwatch._model.translated import Annotations, Declaration, Translated
+from leapwatch._model.annotations import Annotations
+from leapwatch._model.translated import Declaration, Translated, precision_of
 from leapwatch._pickles import stored
 from leapwatch._types import Array, Index, Message, Options
 
@@ -40,11 +41,24 @@ class PymcModel(Translated):
     """What `from_pymc` gives. It is translated again whenever its data have changed."""
 
     def __init__(self, library: str, snapshot: Snapshot, follows_data: bool = True) -> None:
+        self._describe(library, snapshot, follows_data)
+        prepare_jax(self.is_double)
+        self._translate(snapshot)
+
+    @classmethod
+    def confined(cls, library: str, snapshot: Snapshot) -> Self:
+        """A model that leaves JAX's settings alone, and so works only under `precision_of`."""
+        model = object.__new__(cls)
+        model._describe(library, snapshot, follows_data=False)
+        with borrowed_jax_forms(), precision_of(model):
+            model._translate(snapshot)
+        return model
+
+    def _describe(self, library: str, snapshot: Snapshot, follows_data: bool) -> None:
+        snapshot.require_continuous()
         self.library, self._follows_data = library, follows_data
         self.__name__ = snapshot.model.name or "model"
         self.is_double = any(start.dtype == "float64" for start in snapshot.starts.values())
-        prepare_jax(self.is_double)
-        self._translate(snapshot)
 
     def __call__(self, *, leapwatch_data: "PymcModel | None" = None) -> None:
         self._require_precision()
@@ -65,14 +79,11 @@ class PymcModel(Translated):
         return f"<NumPyro model from PyMC, with free variables {free}>"
 
     def __getstate__(self) -> Options:
-        # PyMC's models need cloudpickle, and the translation is made again on loading.
-        fields = self._current().snapshot._asdict() | {"annotations": self.annotations._asdict()}
-        return {"library": self.library, "snapshot": cloudpickle.dumps(fields)}
+        # The translation is made again on loading.
+        return {"library": self.library, "snapshot": self._current().snapshot.dumps()}
 
     def __setstate__(self, state: Options) -> None:
-        fields = cloudpickle.loads(state["snapshot"])
-        snapshot = Snapshot(**fields | {"annotations": Annotations(**fields["annotations"])})
-        PymcModel.__init__(self, state["library"], snapshot, follows_data=False)
+        PymcModel.__init__(self, state["library"], Snapshot.loads(state["snapshot"]), False)
 
     def _current(self) -> "_Translation":
         if self._follows_data and self._translation.is_stale:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+import cloudpickle
 import numpy as np
 import pymc as pm
 from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
@@ -10,8 +11,8 @@ from pytensor.compile import SharedVariable
 from pytensor.graph import ancestors
 from pytensor.tensor import TensorVariable
 
-from leapwatch._backends.pymc.graph import plain_python
-from leapwatch._model.translated import Annotations
+from leapwatch._backends.pymc.evaluate import Points, plain_python, values_at
+from leapwatch._model.annotations import Annotations
 from leapwatch._report.phrases import quoted
 
 
@@ -48,6 +49,42 @@ class Snapshot(NamedTuple):
         }
         return self._replace(data=self.data | found)
 
+    def require_continuous(self) -> None:
+        if discrete := [name for name, start in self.starts.items() if start.dtype.kind != "f"]:
+            raise ValueError(
+                f"NUTS cannot sample the discrete {quoted(discrete)}. Sum discrete variables out, "
+                "as pm.Mixture and pymc_extras.marginalize do, and drop the missing values of "
+                "discrete observations."
+            )
+
+    def of_one_fit(self) -> "Snapshot":
+        """Without deterministics, and safe from variables that the program adds afterwards."""
+        model = object.__new__(type(self.model))
+        for name, part in vars(self.model).items():
+            if isinstance(part, list):
+                part = list(part)
+            elif isinstance(part, dict):
+                part = dict(part)
+            vars(model)[name] = part
+        return self._replace(model=model, hidden=tuple(v.name for v in model.deterministics))
+
+    def draws_at(self, points: Points) -> dict[str, np.ndarray]:
+        """The free variables in their own units."""
+        free = self.model.free_RVs
+        shifted = [rv - self.shifts[rv.name] if rv.name in self.shifts else rv for rv in free]
+        with plain_python():
+            outputs = dict(zip(self.starts, self.model.replace_rvs_by_values(shifted), strict=True))
+            return values_at(self.model, outputs, points, self.data)
+
+    def dumps(self) -> bytes:
+        # PyMC's models need cloudpickle.
+        return cloudpickle.dumps(self._asdict() | {"annotations": self.annotations._asdict()})
+
+    @classmethod
+    def loads(cls, pickled: bytes) -> "Snapshot":
+        fields = cloudpickle.loads(pickled)
+        return cls(**fields | {"annotations": Annotations(**fields["annotations"])})
+
     def renewed(self) -> "Snapshot":
         return take_snapshot(self.model)._replace(shifts=self.shifts, hidden=self.hidden)
 
@@ -55,12 +92,6 @@ class Snapshot(NamedTuple):
 def take_snapshot(model: pm.Model) -> Snapshot:
     if not model.free_RVs:
         raise ValueError("The model has no free variable, so there is nothing to sample.")
-    if discrete := [rv.name for rv in model.free_RVs if np.dtype(rv.dtype).kind != "f"]:
-        raise ValueError(
-            f"NUTS cannot sample the discrete {quoted(discrete)}. Sum discrete variables out, as "
-            "pm.Mixture and pymc_extras.marginalize do, and drop the missing values of discrete "
-            "observations."
-        )
     with plain_python():
         point = model.initial_point(random_seed=0)
         groups = {"observed_data": find_observations(model), "constant_data": find_constants(model)}

@@ -36,7 +36,7 @@ def non_centring(
         "declare the same distribution with a location of 0 and a scale of 1, and shift and "
         "scale it in a pm.Deterministic"
     )
-    return f"{by_hand}. Or change the model that from_pymc gave: {reparam}"
+    return f"{by_hand}. Or, with model = lw.from_pymc(...): {reparam}"
 
 
 def _rewritten(name: str, site: Site, centred: float | np.ndarray) -> str | None:

@@ -2,7 +2,6 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,10 +10,12 @@ import numpyro.infer
 
 from leapwatch._backends.pymc.api import from_pymc
 from leapwatch._compat import numpyro as private
+from leapwatch._compat.pymc import jax_sampler_model, users_model
 from leapwatch._driver.results import state_of
 from leapwatch._model.model import Model
 from leapwatch._model.translated import Translated
 from leapwatch._types import Density, Options, Position, PyTree
+from leapwatch._watch.block import notice
 
 
 class _Potential:
@@ -34,15 +35,13 @@ class PymcRun:
         private.set_potential(self.kernel, _Potential(private.potential_fn(kernel), model))
 
     @classmethod
-    def of(
-        cls, source: Any, mcmc: numpyro.infer.MCMC, notice: Callable[[str], None]
-    ) -> "PymcRun | None":
-        """``source`` is the PyMC or Bambi model whose sampler is calling, if one is."""
-        if source is None or mcmc.sampler.model is not None:
+    def of(cls, mcmc: numpyro.infer.MCMC) -> "PymcRun | None":
+        """``None`` unless PyMC is the caller."""
+        model = jax_sampler_model()
+        if model is None or mcmc.sampler.model is not None:
             return None
-        model = source.backend.model if hasattr(source, "backend") else source
         try:
-            translated = _translated(source, model)
+            translated = _translated(users_model(model), model)
         except ValueError as error:
             notice(
                 f"the model's variables are shown unconstrained, and its code is not read. {error}"
