@@ -27,18 +27,6 @@ COMMAND = ("-m", "leapwatch", "run")
 WANTED_ESS = 400
 UNITS = {"ns": 1e-9, "µs": 1e-6, "ms": 1e-3, "s": 1.0}
 FIGURE = rf"[~≤ ]*([\d.]+) ({'|'.join(UNITS)})"
-COLUMNS = (
-    "Model",
-    "Sampler",
-    "Same draws",
-    "Fit, watched ÷ plain (CPU)",
-    "s/grad, reported ÷ own",
-    "Least ESS, default / tuned",
-    "Seconds to ESS 400, default / tuned",
-    "Default ÷ tuned (CPU)",
-    "The same, without the command's report",
-    "Worst mean, from the default's / the reference (sds)",
-)
 
 
 def run(name, sizes, *command, reports=True):
@@ -54,7 +42,7 @@ def run(name, sizes, *command, reports=True):
         if done.returncode:
             raise RuntimeError(f"{name} failed under {command}:\n{done.stderr}")
         found = pickle.loads(file.read_bytes())
-    return found | whole | {"program": found["ended"] - began, "said": done.stderr}
+    return found | whole | {"said": done.stderr}
 
 
 def columns(draws):
@@ -70,7 +58,10 @@ def least_ess(draws):
 
 def to_wanted_ess(found, ess, clock):
     """A fit that falls short would have to sample for longer. None is credited for a surplus."""
-    return found[clock] + found["sampling"] * max(WANTED_ESS / ess - 1, 0)
+    sampling = found["sampling"]
+    if clock != "whole":
+        sampling *= found["fit_cpu"] / found["fit"]
+    return found[clock] + sampling * max(WANTED_ESS / ess - 1, 0)
 
 
 def reported_over_own(watched):
@@ -92,54 +83,75 @@ def errors(name, plain, tuned):
     return f"{gaps.max():.2f} / " + ("none" if reference is None else f"{reference:.2f}")
 
 
-def measure(name, sizes):
-    """Prints a row. Gives the watched fit's cost, the figure's ratio and the tuned fit's gain."""
+def plain_fit(name, sizes):
     run(name, sizes | {"draws": 5, "tune": 5})
-    plain = run(name, sizes)
-    watched = run(name, sizes, *COMMAND, reports=False)
-    tuned = run(name, sizes, *COMMAND, "--tune")
-    is_same = np.array_equal(columns(plain["draws"]), columns(watched["draws"]), equal_nan=True)
-    cost, figure = watched["fit"] / plain["fit"], reported_over_own(watched)
-    ess = least_ess(plain["draws"]), least_ess(tuned["draws"])
-    theirs, ours = {}, {}
-    for clock in ("whole", "whole_cpu", "program", "cpu"):
-        theirs[clock] = to_wanted_ess(plain, ess[0], clock)
-        ours[clock] = to_wanted_ess(tuned, ess[1], clock)
-    gain = {clock: theirs[clock] / ours[clock] for clock in theirs}
-    left = re.search(r"is not tuned, because (.*)", tuned["said"])
-    markdown(
-        f"{name} (not tuned: {left[1]})" if left else name,
-        plain["sampler"],
-        "yes" if is_same else "**no**",
-        f"{cost:.2f} ({watched['fit_cpu'] / plain['fit_cpu']:.2f})",
-        f"{figure:.2f}",
-        f"{ess[0]:,.0f} / {ess[1]:,.0f}",
-        f"{theirs['whole']:.1f} / {ours['whole']:.1f}",
-        f"{gain['whole']:.2f} ({gain['whole_cpu']:.2f})",
-        f"{gain['program']:.2f} ({gain['cpu']:.2f})",
-        errors(name, plain, tuned),
-    )
-    return is_same, cost, figure, gain["whole"]
+    return run(name, sizes)
+
+
+def watch(names, sizes):
+    """Prints a row for each model, and gives each figure with its bounds."""
+    titles = "Same draws", "Fit's seconds", "Watched ÷ plain", "In CPU time", "s/grad ÷ its own"
+    heading("Watched", "Model", "Sampler", *titles)
+    same, costs, figures = [], [], []
+    for name in names:
+        plain, watched = plain_fit(name, sizes), run(name, sizes, *COMMAND, reports=False)
+        same.append(np.array_equal(*(columns(x["draws"]) for x in (plain, watched)), True))
+        costs.append(watched["fit"] / plain["fit"])
+        figures.append(reported_over_own(watched))
+        ratios = costs[-1], watched["fit_cpu"] / plain["fit_cpu"], figures[-1]
+        cells = "yes" if same[-1] else "**no**", f"{plain['fit']:.1f}"
+        markdown(name, plain["sampler"], *cells, *(f"{ratio:.2f}" for ratio in ratios))
+    return [
+        ("Share of watched fits with the same draws", np.mean(same), 1, 1),
+        ("Watched ÷ plain, at most", max(costs), None, 1.05),
+        ("s/grad ÷ the sampler's own, at least", np.min(figures), 0.9, None),
+        ("s/grad ÷ the sampler's own, at most", np.max(figures), None, 1.1),
+    ]
+
+
+def tune(names, sizes):
+    """The same for ``--tune``. Each pair is the default's and ours."""
+    titles = "Least ESS", "Seconds to ESS 400", "Default ÷ tuned", "In CPU time"
+    titles += "In CPU time, before the report", "Worst mean in sds: from the default / reference"
+    heading("Tuned", "Model", "Sampler", *titles)
+    gains = []
+    for name in names:
+        plain, tuned = plain_fit(name, sizes), run(name, sizes, *COMMAND, "--tune")
+        ess = least_ess(plain["draws"]), least_ess(tuned["draws"])
+        clocks = ("whole", "whole_cpu", "cpu")
+        theirs = [to_wanted_ess(plain, ess[0], clock) for clock in clocks]
+        ours = [to_wanted_ess(tuned, ess[1], clock) for clock in clocks]
+        gains.append(theirs[0] / ours[0])
+        left = re.search(r"is not tuned, because (.*)", tuned["said"])
+        markdown(
+            f"{name} (not tuned: {left[1]})" if left else name,
+            plain["sampler"],
+            f"{ess[0]:,.0f} / {ess[1]:,.0f}",
+            f"{theirs[0]:.1f} / {ours[0]:.1f}",
+            *(f"{ratio:.2f}" for ratio in np.divide(theirs, ours)),
+            errors(name, plain, tuned),
+        )
+    return [
+        ("Default ÷ tuned, geometric mean", statistics.geometric_mean(gains), 3, None),
+        ("Default ÷ tuned, at least", min(gains), 0.8, None),
+    ]
 
 
 def main():
+    parts = {"watch": watch, "tune": tune}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help="by default, the corpus and five Bambi models")
+    parser.add_argument("--only", choices=parts)
     for size in ("draws", "tune", "chains"):
         parser.add_argument(f"--{size}", type=int, help="by default, PyMC's")
     options = vars(parser.parse_args())
-    names = options.pop("models") or [*corpus_names(), *FORMULAS]
+    names, only = options.pop("models") or [*corpus_names(), *FORMULAS], options.pop("only")
     sizes = {size: value for size, value in options.items() if value is not None}
-    heading("The default fit", *COLUMNS)
-    same, costs, figures, gains = zip(*(measure(name, sizes) for name in names), strict=True)
+    figures = [row for part in ([only] if only else parts) for row in parts[part](names, sizes)]
     print()
     table = Table()
-    table.row("Share of watched fits with the same draws", np.mean(same), 1, 1)
-    table.row("Fit, watched ÷ plain, at most", max(costs), high=1.05)
-    table.row("s/grad, reported ÷ own, at least", np.min(figures), low=0.9)
-    table.row("s/grad, reported ÷ own, at most", np.max(figures), high=1.1)
-    table.row("Default ÷ tuned, geometric mean", statistics.geometric_mean(gains), low=3)
-    table.row("Default ÷ tuned, at least", min(gains), low=0.8)
+    for row in figures:
+        table.row(*row)
     return int(table.missed)
 
 

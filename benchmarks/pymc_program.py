@@ -78,7 +78,6 @@ def main(name, file, sizes):
         "sampler": attrs["inference_library"],
         "sampling": attrs["sampling_time"] * draws / (draws + attrs["tuning_steps"]),
         "draws": {site: x.values for site, x in trace.posterior.data_vars.items()},
-        "ended": time.time(),
         "cpu": cpu_seconds(),
     }
     with open(file, "wb") as stream:

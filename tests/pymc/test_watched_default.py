@@ -157,6 +157,7 @@ def test_a_watched_run_goes_into_the_tools_and_leaves_float32_on(watched, tmp_pa
     jax.config.update("jax_enable_x64", False)
     report = lw.save_report(run, tmp_path / "report.html", progress_bar=False)
     assert "the model" not in str(report).partition("Not looked at")[2]
+    assert "summed over chains" not in str(report)
     assert not jax.config.jax_enable_x64
     assert lw.plot_gradient_norm(run).axes[0].has_data()
     lw.to_arviz(run).to_netcdf(str(file := tmp_path / "run.nc"))
@@ -208,6 +209,14 @@ def test_a_tuned_fit_resumes_from_its_checkpoint_and_honours_var_names(fits, tun
     assert [path.name for path in tuned.folder.glob("*.zarr")] == ["fit_0001.zarr"]
     assert "double" not in again.posterior
     xr.testing.assert_equal(again.posterior["rate"], tuned.trace.posterior["rate"])
+
+
+def test_a_tuned_fit_that_is_stopped_in_warmup_says_that_it_has_no_draws(fits, tuned):
+    def stop(progress):
+        raise lw.StopSampling("enough")
+
+    with lw.watch(tune=True, callbacks=stop), pytest.raises(RuntimeError, match=r"warmup \(enough"):
+        fits.fit(**TUNED)
 
 
 def test_a_fit_that_cannot_start_tuned_is_their_samplers(fits, monkeypatch, capfd):
@@ -328,6 +337,7 @@ import pymc as pm
 with pm.Model() as model:
     pm.Normal("x")
     pm.sample(60, tune=40, chains=2, cores=2, mp_ctx="fork", compute_convergence_checks=False)
+import leapwatch._watch.pymc.nutpie
 assert "jaxlib" not in sys.modules
 
 import jax

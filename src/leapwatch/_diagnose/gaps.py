@@ -35,7 +35,7 @@ def _time(run: Run) -> Iterator[str]:
             yield f"where the time went (only its total, {duration(total)}, is recorded)"
         else:
             yield "time (not recorded)"
-    elif run.words.is_foreign:
+    elif run.words.is_summed:
         stages = "compiling" if run.timing.warmup else "compiling and warmup"
         yield f"the time of {stages} (not recorded)"
 

@@ -78,7 +78,7 @@ def _time_line(run: Run) -> str | None:
     if not timing.iteration:
         return None
     line = time_spent(timing)
-    line += ", summed over chains." if run.words.is_foreign else "."
+    line += ", summed over chains." if run.words.is_summed else "."
     if (timing.lockstep_waste or 0) >= 0.1:
         line += f" Vectorized chains threw away {percent(timing.lockstep_waste or 0)} of gradients."
     return sentences(line, drift_sentence(timing))

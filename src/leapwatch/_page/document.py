@@ -98,11 +98,10 @@ def _time(record: Record, run: Run) -> Iterator[str]:
         record, arrays={"stats": record.arrays.get("stats", {})}, masses={}, recent=None
     )
     phases = stretches(groups_from_record(stats), None)
-    is_summed = run.words.is_foreign
     if not run.timing.iteration:
         yield _paragraph("This run's time was not recorded.")
-    elif phases and (is_summed or "perf_counter_diff" in phases[-1].stats):
-        figure = draw_timing(run.timing, phases, is_summed)
+    elif phases and (run.words.is_foreign or "perf_counter_diff" in phases[-1].stats):
+        figure = draw_timing(run.timing, phases, run.words)
         yield _figure(figure, "The time of each stage, and how the work went through the run.")
     else:
         yield _paragraph(f"{time_spent(run.timing)}.")

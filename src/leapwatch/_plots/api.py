@@ -45,7 +45,7 @@ def plot_timing(run: object, *, coords: Mapping[str, object] | None = None) -> "
             "leapwatch.MCMC, and pass that or its trace from leapwatch.to_arviz."
         )
     check_coords(coords, phases[-1].stats)
-    return draw_timing(timing, phases, is_summed=words.is_foreign)
+    return draw_timing(timing, phases, words)
 
 
 def plot_gradients(

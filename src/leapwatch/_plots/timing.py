@@ -7,6 +7,7 @@ from matplotlib.ticker import EngFormatter
 
 from leapwatch._plots import canvas
 from leapwatch._plots.phases import Stretch
+from leapwatch._report.phrasebook import Phrasebook
 from leapwatch._report.text import duration, number
 from leapwatch._timing.timing import Timing, stage_seconds
 
@@ -14,17 +15,16 @@ _UNITS = {"n_gradients": "gradient", "n_evaluations": "evaluation"}
 _BINS = 100
 
 
-def draw_timing(timing: Timing, phases: list[Stretch], is_summed: bool = False) -> Figure:
-    """``is_summed`` says that the stages are sums over chains, from a sampler that we only read."""
+def draw_timing(timing: Timing, phases: list[Stretch], words: Phrasebook) -> Figure:
     # Some samplers have no count of evaluations, and CmdStan clocks only whole phases.
-    units = {"n_steps": "gradient"} if is_summed else _UNITS
+    units = {"n_steps": "gradient"} if words.is_foreign else _UNITS
     counter = next((name for name in units if name in phases[0].stats), None)
     is_clocked = "perf_counter_diff" in phases[0].stats
     unit = units[counter] if counter else "iteration"
     has_both = bool(counter) and is_clocked
     figure = canvas.new_figure(7.5, 6.2 if has_both else 4.4)
     stages, *series = figure.subplots(3 if has_both else 2)
-    _draw_stages(stages, timing, bool(phases[0].prefix), is_summed)
+    _draw_stages(stages, timing, bool(phases[0].prefix), words.is_summed)
 
     bins = [_binned(phase, counter) for phase in phases]
     middles, seconds, counts, iterations = (np.concatenate(x, -1) for x in zip(*bins, strict=True))

@@ -20,6 +20,8 @@ _TABLE: dict[str, Options] = {
         # Whether leapwatch only reads its output, and whether it has dense blocks by site.
         "is_foreign": False,
         "has_blocks": True,
+        # Whether all that is known of its time is the sum of its chains' iterations.
+        "is_summed": False,
         # Whether the user writes the model's code, and so can be told to edit it.
         "is_editable": True,
         # For each of NumPyro's arguments that a library has, its name or its name and value.
@@ -89,6 +91,7 @@ _TABLE: dict[str, Options] = {
     },
     "foreign": {
         "is_foreign": True,
+        "is_summed": True,
         "has_blocks": False,
         "adapt_mass": "a metric that adapts",
         "float64": "switch to float64",
@@ -197,8 +200,9 @@ for _name, _depth in (("numpyro", "max_tree_depth"), ("blackjax", "max_num_doubl
 _TABLE["watched pm.sample"] = _TABLE["pymc"] | {"has_blocks": False}
 _TABLE["watched pm.sample"]["draws"] = _TABLE["foreign"]["draws"]
 _TABLE["watched pymc"] = _TABLE["watched pm.sample"] | _TABLE["pymc.numpyro"]
-# Their sampler, in a fit that nothing was seen to keep from being tuned.
-_TABLE["watched tunable"] = {"tune": _WATCH_TUNED}
+# Their sampler, in a fit that something keeps from being tuned, and in any other.
+_TABLE["watched untunable"] = {"is_summed": False}
+_TABLE["watched tunable"] = {"is_summed": False, "tune": _WATCH_TUNED}
 _TABLE["bambi model"] = _TABLE["pymc model"] | {
     "non_centring": "For a group-specific term, use bmb.Model(..., noncentered=True).",
     "is_editable": False,

@@ -8,6 +8,7 @@ import numpy as np
 import pymc as pm
 import pytensor
 from pytensor.graph import Variable, clone_replace
+from pytensor.tensor.random.type import RandomType
 
 from leapwatch._compat.pymc import compiled_density
 
@@ -47,6 +48,9 @@ class OwnDensity:
         if found is None:
             return None
         function, values = found
+        # With a minibatch, a later call would give another gradient than the sampler had.
+        if any(isinstance(shared.type, RandomType) for shared in function.get_shared()):
+            return None
         return cls(function, [model.values_to_rvs[value].name for value in values])
 
     def __call__(self, points: Points) -> tuple[np.ndarray, dict[str, np.ndarray]]:

@@ -65,7 +65,7 @@ class Fit:
         """Leave the fit to its own sampler, since ours could not start."""
         if is_from_signal_handler(error):
             raise error
-        why = str(error).partition("\n")[0].partition(". Write")[0].rstrip(".")
+        why = str(error).partition("\n")[0].rstrip(".")
         if type(error) is not ValueError:
             why = f"starting that raised {type(error).__name__}: {why}"
         self.leave_untuned(why)

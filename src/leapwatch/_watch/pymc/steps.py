@@ -149,15 +149,17 @@ def _run_nutpie(blocks: list[Block], arguments: Options, call: partial) -> objec
     found = _external.get()
     if found is None:
         return call()
-    # These import ArviZ and nutpie, which PyMC's own sampler may not need.
-    from leapwatch._watch.pymc import nutpie, nutpie_trace
+    # This imports ArviZ, which PyMC's own sampler may not need.
+    from leapwatch._watch.pymc import nutpie
 
     fit, uncompiled = found
     compiled, options = call.args[0], call.keywords
     if fit.is_to_tune:
         starts, step = uncompiled
         if record := _run_tuned(fit, starts, step, options.get("save_warmup", True)):
-            return nutpie_trace.nutpie_trace(fit, record, call.func, options)
+            from leapwatch._watch.pymc.nutpie_trace import nutpie_trace
+
+            return nutpie_trace(fit, record, call.func, options)
         compiled = compiled()
     return nutpie.follow(fit, call.func, compiled, options)
 

@@ -61,10 +61,10 @@ def _has_draws(mcmc: MCMC | None) -> bool:
 
 
 def _translated(fit: Fit, points: Points, step: object) -> PymcModel:
-    density = OwnDensity.of(step, fit.model)
-    assert density
     with warnings.catch_warnings(action="ignore"):
         model = PymcModel.confined(*fit.snapshot())
+        density = OwnDensity.of(step, fit.model)
+        assert density
         try:
             require_agreement(model, points, *density(points))
         except ValueError as error:
