@@ -2,7 +2,6 @@
 
 import sys
 import traceback
-from collections.abc import Callable
 from typing import Any
 
 from leapwatch._types import Options
@@ -45,7 +44,7 @@ def users_model(model: Any) -> Any:
     return found["self"].spec if found and found["self"].model is model else model
 
 
-def compiled_density(step: Any) -> tuple[Callable[..., Any], list[Any]] | None:
+def compiled_density(step: Any) -> tuple[Any, list[Any]] | None:
     """A step's function from a flat position to the log-density and its gradient, and its inputs.
 
     There is none unless the step moves every variable by that gradient.
