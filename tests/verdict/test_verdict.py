@@ -211,3 +211,10 @@ def test_as_many_draws_as_the_report_asks_for_are_enough():
 
     asked = re.fullmatch(r"More .*; about ([\d,]+) a chain should do\.", with_draws(500).summary[0])
     assert with_draws(int(asked[1].replace(",", ""))).trustworthy is True
+
+
+def test_a_very_short_run_of_many_parameters_needs_draws_and_shows_no_bias():
+    z = chains(0, 200, 0.5, 2, 60)
+    report = diagnosed({"scale": z[..., 0], "x": z[..., 1:]}, sound(count=2, draws=60)[1])
+    assert re.search(r"worst R-hat 1\.[1-9]", text(report))
+    assert report.summary[0].startswith("More draws are needed")

@@ -78,7 +78,8 @@ def _measure(run: Run) -> Convergence:
     # Each test is written so that a NaN fails it.
     is_high = ~(rhat <= np.minimum(rhat_by_chance(run, ess), _MOST_RHAT))
     is_low = ~(mixing.ess >= needed)
-    is_far = ~(rhat <= _APART_RHAT)
+    # In a very short run, chance alone can give more than the usual limit.
+    is_far = ~(rhat <= max(_APART_RHAT, mixing.most_rhat))
 
     within = _within_chains(run, np.flatnonzero((is_high | is_low) & ~is_far))
     steady = np.fmin(within.bulk, within.folded)
