@@ -15,10 +15,12 @@ from leapwatch._compat.jax import all_equations, enable_x64
 from leapwatch._model.model import Model
 from leapwatch._model.program import compile_quickly, feeding
 from leapwatch._warmup.centring import fit_centring
-from leapwatch._warmup.kernel import tuned_potential
+from leapwatch._warmup.leapfrog import tuned_leapfrog
 from leapwatch._warmup.metric import fit_linear
 from leapwatch._warmup.probe import Probe
+from leapwatch._warmup.state import LinearMap
 from leapwatch._warmup.transform import Space, from_standard, to_standard
+from leapwatch._warmup.wires import Wiring
 from leapwatch._warmup.wiring import find_wiring
 from tests.models import noise
 from tests.models.small import bowl
@@ -49,10 +51,9 @@ def _float64():
 def probed():
     model = Model(everything, (), {})
     like = {site: np.empty(shape) for site, shape in model.survey.layout.shapes.items()}
-    probe = Probe(Space(lambda z: -model.density(z), model, like, {}), np.dtype(float), False)
+    probe = Probe(Space(lambda z: -model.density(z), model, like, Wiring()), np.dtype(float), False)
     space = probe.space
     space.wiring = find_wiring(probe)
-    probe.prepare(space.identity())
     jacobian = jax.jacfwd(lambda transform, y: space.to_model(transform, y)[0], 1)
     return probe, compile_quickly(jacobian)
 
@@ -72,16 +73,16 @@ def test_each_kind_of_effect_is_found():
         "pairs": "correlated",
         "weights": "coupled",
     }
-    assert space.wiring["effects"] == kinds
-    assert "level" in space.layout.owners[space.wiring["rivals"]["weights"]]
+    assert {site: own.kind for site, own in space.wiring.effects.items()} == kinds
+    assert "level" in space.layout.owners[space.wiring.effects["weights"].rivals]
     blocks = {
         (
-            *set(space.layout.owners[b["columns"]]),
-            *space.layout.owners[b["drivers"][0]],
-            b["centred"],
-            b["coupled"],
+            *set(space.layout.owners[b.columns]),
+            *space.layout.owners[b.drivers[0]],
+            b.centred,
+            b.coupled,
         )
-        for b in space.wiring["blocks"]
+        for b in space.wiring.blocks
     }
     assert blocks == {("walk", "step", True, True), ("z", "spread", False, False)}
 
@@ -97,15 +98,18 @@ def test_the_inverse_and_the_log_jacobian_are_right(seed):
         np.testing.assert_allclose(back, y, atol=1e-8)
         gaps.append(np.linalg.slogdet(jacobian(admitted, y))[1] - volume)
     # Only a basis, whose volume is constant, is left out.
-    constant = sum(np.linalg.slogdet(b["basis"])[1] for b in transform["blocks"] if "basis" in b)
+    constant = sum(np.linalg.slogdet(b.basis)[1] for b in transform.blocks if b.basis is not None)
     np.testing.assert_allclose(gaps, constant, atol=1e-8)
 
 
 def test_every_product_of_the_map_asks_for_full_precision():
     space = probed()[0].space
     bare = Space(bowl, space.model, space.unflatten(np.zeros(space.layout.size)), space.wiring)
-    potential = tuned_potential(bare, space.identity())
-    program = jax.make_jaxpr(jax.grad(potential))(np.zeros(space.layout.size))
+    leapfrog, at = (
+        tuned_leapfrog(bare, space.identity().in_use(), False),
+        np.zeros(space.layout.size),
+    )
+    program = jax.make_jaxpr(leapfrog)(0.1, at, (at, at, 0.0, at))
     needed = feeding(program.eqns, program.jaxpr.outvars)
     products = [e for e in all_equations(needed) if e.primitive.name == "dot_general"]
     assert len(products) > 8
@@ -127,11 +131,58 @@ def test_the_linear_map_has_an_inverse_and_whitens_a_normal_from_any_few_points(
     root = rng.normal(size=(size, size)) + 0.1 * np.eye(size)
     precision, x = root @ root.T + 1e-3 * np.eye(size), rng.normal(size=(4 * size, size))
     x -= x.mean(0)
-    old = {"scale": np.ones(size), "directions": np.zeros((size, size)), "stretch": np.ones(size)}
-    transform = fit_linear(x, x @ precision, old, True) | {"shift": rng.normal(size=size)}
+    old = LinearMap(rng.normal(size=size), np.ones(size), np.zeros((size, size)), np.ones(size))
+    transform = fit_linear(x, x @ precision, old, True)
     np.testing.assert_allclose(
         from_standard(transform, to_standard(transform, x, x)[0]), x, atol=1e-8
     )
-    forward = from_standard(transform, np.eye(size)) - transform["shift"]
+    forward = from_standard(transform, np.eye(size)) - transform.shift
     values = np.linalg.eigvalsh(forward @ precision @ forward.T)
     assert 0.49 < values.min() <= values.max() < 2.01
+
+
+def test_a_map_of_many_columns_takes_its_directions_in_turn_to_the_same_end():
+    size, rng = 1200, np.random.default_rng(0)
+    directions = np.linalg.qr(rng.normal(size=(size, 4)))[0].T * [[1], [1], [0], [0]]
+    linear = LinearMap(np.zeros(size), np.ones(size), directions, np.array([5, 0.1, 1, 1]))
+    v = rng.normal(size=size)
+    np.testing.assert_allclose(compile_quickly(from_standard)(linear, v), from_standard(linear, v))
+
+
+def whitened_walk(outcome):
+    step, sd = (sample(name, dist.HalfNormal(1)) for name in ("step", "sd"))
+    level = jnp.cumsum(step * sample("z", dist.Normal().expand([9])))
+    sample("y", outcome(level, sd), obs=np.array([1.0, 3, 2, 6, 9, 4, 4, 0, 1]))
+
+
+@pytest.mark.parametrize("is_normal", [True, False])
+def test_the_conditional_map_has_its_jacobian_and_standardises_the_block_at_any_scale(is_normal):
+    outcome = dist.Normal if is_normal else lambda level, sd: dist.Poisson(sd * jnp.exp(level))
+    model = Model(whitened_walk, (outcome,), {})
+    like = {site: np.empty(shape) for site, shape in model.survey.layout.shapes.items()}
+    space = Space(lambda z: -model.density(z), model, like, Wiring())
+    space.wiring = find_wiring(Probe(space, np.dtype(float), False))
+    assert (space.wiring.latent.columns.tolist(), space.wiring.latent.is_normal) == (
+        list(range(2, 11)),
+        is_normal,
+    )
+    centring = space.with_conditional(space.identity().centring, np.zeros(11))
+
+    def forward(y):
+        x, volume = space.to_model(centring, y)
+        return x, (x, volume)
+
+    @compile_quickly
+    def measure(y):
+        jacobian, (x, volume) = jax.jacfwd(forward, has_aux=True)(y)
+        curvature = jacobian.T @ jax.hessian(space.potential)(x) @ jacobian
+        slope = jax.grad(space.potential)(x) @ jacobian
+        return jacobian, volume, space.from_model(centring, x).value, slope, curvature
+
+    for scales in ([0, 0], [-3, 1], [1, -3]):
+        y = np.r_[scales, np.zeros(9)]
+        jacobian, volume, back, slope, curvature = jax.device_get(measure(y))
+        assert np.linalg.slogdet(jacobian)[1] == pytest.approx(volume)
+        np.testing.assert_allclose(back, y, atol=1e-8)
+        np.testing.assert_allclose(slope[2:], 0, atol=0.01)
+        np.testing.assert_allclose(curvature[2:, 2:], np.eye(9), atol=1e-6)

@@ -17,6 +17,7 @@ from leapwatch._driver import loop_cache
 from leapwatch._driver.results import state_of
 from leapwatch._model.model import Model
 from leapwatch._sampling.mcmc import request_of
+from leapwatch._warmup import plan
 from leapwatch._warmup.kernel import tuned_copy
 from leapwatch._warmup.moved import as_moved
 from tests.models.diagnose import EFFECTS, ERRORS, schools
@@ -237,6 +238,44 @@ def test_the_draws_can_be_had_in_the_variables_that_the_sampler_moved_in(mcmc):
     y, slope = as_moved(request_of(mcmc).kernel, state.states[0], ((), {}), layout, x, g)
     np.testing.assert_allclose(y[:, :2], x[:, :2], atol=1e-5)
     np.testing.assert_allclose(slope[:, 2:], -y[:, 2:], atol=0.05)
+
+
+def test_an_iteration_of_several_transitions_counts_them_all_and_replays_one(monkeypatch):
+    monkeypatch.setattr(plan, "repeats", lambda *_: 2)
+    mcmc = run(NUTS(schools), num_samples=300)
+    stats = lw.to_arviz(mcmc).sample_stats
+    assert np.mean(mcmc.get_samples()["tau"]) == pytest.approx(3.6, abs=0.4)
+    assert (stats["n_gradients"] == stats["n_steps"]).all()
+    assert stats["n_steps"].mean() > 2.5 * (2 ** stats["tree_depth"] - 1).mean()
+    assert lw.replay(mcmc, draw=3).attrs["matches_run"]
+    assert "Make 3 transitions for each draw" in lw.to_arviz(mcmc).posterior.attrs["tuning_changes"]
+
+
+def latent_gp():
+    x = np.linspace(0, 5, 12)
+    length, sd = sample("length", dist.LogNormal(0, 0.5)), sample("sd", dist.LogNormal(-3, 1))
+    root = jnp.linalg.cholesky(jnp.exp(-np.abs(x[:, None] - x) / length))
+    sample("y", dist.Normal(root @ sample("z", dist.Normal().expand([12])), sd), obs=np.sin(x))
+
+
+def test_a_whitened_latent_process_mixes_as_if_it_were_integrated_out(tmp_path):
+    mcmc = run(NUTS(latent_gp), num_samples=400, checkpoint=tmp_path)
+    assert "integrate" in lw.to_arviz(mcmc).posterior.attrs["tuning_changes"]
+    assert mcmc.timing.compilations == 2
+    assert lw.replay(mcmc, draw=3).attrs["matches_run"]
+    # The exact posterior, on a grid of the two logarithms.
+    x, grid = np.linspace(0, 5, 12), np.mgrid[-2:3:50j, -8:1:50j].reshape(2, -1)
+    length, sd = np.exp(grid)[..., None, None]
+    covariance = np.exp(-np.abs(x[:, None] - x) / length) + sd**2 * np.eye(12)
+    misfit = np.linalg.solve(covariance, np.sin(x)) @ np.sin(x) + np.linalg.slogdet(covariance)[1]
+    weights = np.exp(-(misfit + (grid[0] / 0.5) ** 2 + (grid[1] + 3) ** 2) / 2)
+    for site, values in zip(("length", "sd"), grid, strict=True):
+        draws, mean = np.log(mcmc.get_samples()[site]), np.average(values, weights=weights)
+        spread = np.average((values - mean) ** 2, weights=weights) ** 0.5
+        np.testing.assert_allclose([draws.mean(), draws.std()], [mean, spread], atol=0.12 * spread)
+    longer = run(NUTS(latent_gp), num_samples=450, checkpoint=tmp_path)
+    kept = jax.tree.map(lambda draws: draws[:, :400], longer.get_samples(True))
+    assert_identical(kept, mcmc.get_samples(True))
 
 
 def test_a_kernel_that_needs_no_change_comes_back_as_it_is_even_if_cut_short():

@@ -23,6 +23,7 @@ from leapwatch._model.trees import host_leaves, rebuild
 from leapwatch._report.phrases import listed
 from leapwatch._timing import clock
 from leapwatch._types import Options
+from leapwatch._warmup.stored import current_leaves
 from leapwatch._wrapper.wrapper import tracing
 
 _MIN_INTERVAL, _MAX_INTERVAL = 1.0, 30.0
@@ -98,6 +99,7 @@ class Checkpoint:
     def _resume(self, stored: store.Stored, run: RunState) -> bool:
         saved = store.resumable(stored, run.schedule.samples)
         if saved.states:
+            saved.states = current_leaves(run.states, saved.states)
             if [x.shape for x in saved.states] != [x.shape for x in host_leaves(run.states)]:
                 raise ValueError(f"The sampler's state in {stored.folder} is of another shape.")
             run.states = rebuild(run.states, saved.states)

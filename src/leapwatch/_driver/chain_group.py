@@ -32,7 +32,7 @@ class ChainGroup:
 
     def __init__(self, job: Job, index: int, run: RunState, max_chunk: int | None) -> None:
         self._job, self._index, self._run = job, index, run
-        self._loop, self._data = job.loops[index], job.data[index]
+        self._loop, self._data = job.loop_for(index, run.states[index]), job.data[index]
         self._max_chunk = max_chunk or UNLIMITED
         size = job.sampler.batch_size
         self.chains = [index] if size is None else list(range(size))
@@ -122,8 +122,9 @@ class ChainGroup:
 
     def go_on_from(self, state: ChainState) -> None:
         """Take a state that the host has changed, and that running again would not give."""
+        self._loop = self._job.loop_for(self._index, state)
         self._state = self._run.states[self._index] = self._loop.admit(state)
-        self.history.pin(self.iteration, self._state)
+        self.history.branch(self.iteration, self._state)
 
     def total_up(self) -> None:
         for chain, meter, tally in zip(self.chains, self._meters, self._tallies, strict=True):

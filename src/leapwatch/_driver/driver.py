@@ -83,8 +83,7 @@ class Driver:
             self._stop(INTERRUPTED if isinstance(error, KeyboardInterrupt) else _reason(error))
             raise
         finally:
-            for loop in self._job.loops:
-                loop.free_buffers()
+            self._job.free_buffers()
             self._run.stop_reason = None if self._run.finished else self._reason
             self.note_adaptation()
             if not self._run.is_young:
@@ -151,14 +150,15 @@ class Driver:
         run, pooling = self._run, self._job.sampler.pooling
         if not pooling or self._reason or any(g.iteration != self._pause for g in self.groups):
             return
-        began = clock.now()
+        began, compiling = clock.now(), self._job.timing.compile_seconds
         states = pooling.update(run.states)
         self.consistent = False
         for group, state in zip(self.groups, states, strict=True):
             group.go_on_from(state)
         self._plan_warmup()
         self.consistent = True
-        run.postprocess_seconds += clock.now() - began
+        compiling = self._job.timing.compile_seconds - compiling
+        run.postprocess_seconds += clock.now() - began - compiling
 
     def _plan_warmup(self) -> None:
         run, pooling = self._run, self._job.sampler.pooling

@@ -4,8 +4,10 @@ import logging
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+from jax.sharding import Sharding
 
 from leapwatch._compat.signals import is_from_signal_handler
 from leapwatch._driver.loop import Loop, Sampler
@@ -14,11 +16,12 @@ from leapwatch._driver.placement import Placement, cores, place
 from leapwatch._timing import clock
 from leapwatch._timing.timing import Timing
 from leapwatch._types import ChainState, PyTree
+from leapwatch._wrapper.wrapper import tracing
 
 _log = logging.getLogger("leapwatch")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
     """A run that is ready to start: for each state, its loop and its copy of the data."""
 
@@ -28,6 +31,31 @@ class Job:
     data: list[Any]
     placement: Placement
     timing: Timing
+    cache: LoopCache
+
+    def __post_init__(self) -> None:
+        self._others: dict[Sharding, Loop] = {}
+
+    def loop_for(self, index: int, state: ChainState) -> Loop:
+        """The loop that steps this state. It may have to be compiled, so call it in one thread."""
+        loop = self.loops[index]
+        if not self.sampler.other or not (other := self.sampler.other(state)):
+            return loop
+        if loop.sharding not in self._others:
+            began = clock.now()
+            with tracing():
+                future = self.cache.request(Loop(other, state, self.data[index], loop.sharding))
+            self._others[loop.sharding] = future.result()
+            self.cache.share()
+            seconds = self.timing.compile_seconds + clock.now() - began
+            self.timing = replace(
+                self.timing, compilations=self.cache.compilations, compile_seconds=seconds
+            )
+        return self._others[loop.sharding]
+
+    def free_buffers(self) -> None:
+        for loop in (*self.loops, *self._others.values()):
+            loop.free_buffers()
 
 
 @dataclass(frozen=True)
@@ -106,7 +134,8 @@ def launch(setup: Setup, cache: LoopCache, on_stage: Callable[[str], None], bega
         init_seconds=max(clock.now() - began - compile_seconds, 0.0),
         compile_seconds=compile_seconds,
     )
-    return Job(sampler, states, loops, [data[id(loop)] for loop in loops], placement, timing)
+    each = [data[id(loop)] for loop in loops]
+    return Job(sampler, states, loops, each, placement, timing, cache)
 
 
 def _covered(spans: list[tuple[float, float]]) -> float:

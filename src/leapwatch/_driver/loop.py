@@ -58,6 +58,8 @@ class Sampler:
         batch_size: How many chains a state holds along its first axis, if it has that axis.
         fingerprint: A smaller function of ``(state, data)`` which, with ``settings``, determines
             ``step``. It lets us recognise a loop without tracing all of it.
+        other: Gives the sampler for a state that this one cannot step, and otherwise ``None``. Its
+            loop is compiled only if a run comes to need it.
     """
 
     step: Callable[[ChainState, PyTree], PyTree]
@@ -69,6 +71,7 @@ class Sampler:
     fingerprint: Callable[[ChainState, PyTree], PyTree] | None = None
     settings: str = ""
     pooling: Pooling | None = None
+    other: "Callable[[ChainState], Sampler | None] | None" = None
 
 
 class Plan(NamedTuple):

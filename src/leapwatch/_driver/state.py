@@ -140,7 +140,7 @@ class RunState:
     def record(self) -> Record:
         """The run as it stands now. The arrays are shared, and not copied."""
         sampled, warm = self.rows["sampling"], (self.earlier or self).rows["warmup"]
-        fields = self._fields(sampled.chains)
+        fields = self._record_fields(sampled.chains)
         return Record(
             sampled.arrays,
             list(sampled.lengths),
@@ -149,7 +149,7 @@ class RunState:
             **fields,
         )
 
-    def _fields(self, chains: Sequence[int]) -> Options:
+    def _record_fields(self, chains: Sequence[int]) -> Options:
         """What each of the run's records has besides its rows."""
 
         def stacked(kind: str) -> dict[str, np.ndarray]:
@@ -238,7 +238,7 @@ class RunState:
         ]
         reached = min(self.tallies[chain].iteration for chain in chains)
         numbers = np.arange(reached - count, reached)
-        return Record.of_chains(rows, draw_numbers=numbers, **self._fields(chains))
+        return Record.of_chains(rows, draw_numbers=numbers, **self._record_fields(chains))
 
     @property
     def recent_numbers(self) -> int:

@@ -14,13 +14,9 @@ from leapwatch._backends.numpyro.traits import traits_of
 from leapwatch._compat import numpyro as private
 from leapwatch._model.trees import host_leaves, named_leaves, rebuild
 from leapwatch._types import Array, PyTree
-from leapwatch._warmup.kernel import (
-    MAX_ENERGY_ERROR,
-    TunedHMC,
-    as_sampled,
-    in_model,
-    tuned_potential,
-)
+from leapwatch._warmup.kernel import MAX_ENERGY_ERROR, TunedHMC, as_sampled
+from leapwatch._warmup.leapfrog import in_model, tuned_leapfrog
+from leapwatch._warmup.state import TunedPoint
 from leapwatch._warmup.transform import Space
 
 # How far a replay may be from the run: in lengths of a typical step, and in acceptance rate.
@@ -74,12 +70,9 @@ class Integrator:
 
         def to_model(points: IntegratorState, data: PyTree) -> IntegratorState:
             def one(point: IntegratorState) -> IntegratorState:
-                own = {
-                    "transform": data[1],
-                    "point": (point.z, point.potential_energy, point.z_grad),
-                }
-                z, value, slope = in_model(space(data), own)
-                return IntegratorState(z, None, value, slope)
+                own, at = space(data), TunedPoint(point.z, point.potential_energy, point.z_grad)
+                x, value, slope = in_model(own, data[1], at)
+                return IntegratorState(own.unflatten(x), None, value, own.unflatten(slope))
 
             return jax.lax.map(one, points)
 
@@ -91,10 +84,10 @@ class Integrator:
 
         def leapfrog(point: IntegratorState, size: Array, mass: Array, data: PyTree) -> Any:
             if tuned:
-                potential = tuned_potential(space(data), data[1])
+                point = tuned_leapfrog(space(data), data[1], forward)(size, mass, point)
             else:
                 potential = private.potential_of(kernel, *arguments.given(data[0]))
-            point = velocity_verlet(potential, kinetic, forward)[1](size, mass, point)
+                point = velocity_verlet(potential, kinetic, forward)[1](size, mass, point)
             return point, point.potential_energy + kinetic(mass, point.r)
 
         self._begin, self._leapfrog = jax.jit(begin), jax.jit(leapfrog)
@@ -109,9 +102,9 @@ class Integrator:
         The length is taken from the run, since rounding could tip a U-turn test the other way.
         """
         if self._to_model:
-            own = before.adapt_state.mm_state["transform"], before.z
+            own = before.adapt_state.mm_state.transform.in_use(), before.z
             self._data = self._data[0], *rebuild(own, host_leaves(own))
-            before, after = as_sampled(before), as_sampled(after)
+            before, after = as_sampled(before, after)
         # Off their own devices, all chains share one compiled step. Warmup's sums can stay behind.
         unused = dict.fromkeys(("ss_state", "mm_state", "mass_matrix_sqrt_inv", "rng_key"))
         before = before._replace(adapt_state=before.adapt_state._replace(**unused))

@@ -37,7 +37,8 @@ from leapwatch._sampling.run import RunOptions, read_callbacks, run_chains
 from leapwatch._timing import clock
 from leapwatch._timing.progress import Callback
 from leapwatch._types import Args, ChainState, Kwargs, Options, PyTree
-from leapwatch._warmup.kernel import TunedHMC, is_tuned, tuned_copy
+from leapwatch._warmup.kernel import TunedHMC, tuned_copy, tuning_of
+from leapwatch._warmup.stored import revived
 from leapwatch._wrapper.wrapper import tracing
 
 # NumPyro splits each chain in two for R-hat, and needs two draws in each half.
@@ -257,7 +258,8 @@ class MCMC(Results, numpyro.infer.MCMC):
             self._warmed_up = state["_warmed_up"][0], from_plain(state["_warmed_up"][1])
         if state["_run"]:
             self._run, self._request = from_plain(state["_run"]), _request_from(state["_request"])
-            self._histories = list(map(History.of, state["_histories"]))
+            self._run.states = revived(self._run.states)
+            self._histories = list(map(History.of, revived(state["_histories"])))
             self._publish(self._run, super().last_state)
 
     def _drive(
@@ -319,8 +321,8 @@ class MCMC(Results, numpyro.infer.MCMC):
             return _Start(self.sampler, init_params, state)
         if state is None:
             return _Start(tuned_copy(self.sampler), init_params)
-        own = next((own for handed, own in self._handed if handed is state), state)
-        if self._run and is_tuned(own):
+        own = revived(next((own for handed, own in self._handed if handed is state), state))
+        if self._run and tuning_of(own):
             return _Start(self._request.kernel, init_params, own)
         # Another object's state holds no change of variables, so one is learned from there.
         if self.num_warmup or has_tuning:
@@ -413,7 +415,10 @@ def _request_from(plain: Options) -> Request:
     arguments = object.__new__(Arguments)
     arguments.__dict__.update(plain["arguments"])
     return dataclasses.replace(
-        Request(**plain), arguments=arguments, fields=Fields(**plain["fields"])
+        Request(**plain),
+        arguments=arguments,
+        fields=Fields(**plain["fields"]),
+        resume=revived(plain["resume"]),
     )
 
 
@@ -437,7 +442,7 @@ def state_before(mcmc: MCMC, chain: int, iteration: int) -> Any:
             mcmc._job = launch(_setup(mcmc._request), mcmc._loops, lambda _: None, clock.now())
     job, batch_size = mcmc._job, mcmc._job.sampler.batch_size
     index = chain if batch_size is None else 0
-    state = mcmc._histories[index].state_after(iteration, job.loops[index], job.data[index])
+    state = mcmc._histories[index].state_after(iteration, job, index)
     return state if batch_size is None else unstack(state, batch_size)[chain]
 
 

@@ -24,8 +24,8 @@ from leapwatch._sampling.stoppers import TimeLimit
 from leapwatch._timing.timing import stage_seconds
 from leapwatch._tune.result import Tried, Tuned
 from leapwatch._types import Kwargs, Options, PyTree
-from leapwatch._warmup import windows, words
-from leapwatch._warmup.kernel import TunedHMC, tuned_copy
+from leapwatch._warmup import plan, words
+from leapwatch._warmup.kernel import TunedHMC, first_chain, latest_rows, tuned_copy
 
 _CHAINS, _WARMUP, _DRAWS = 4, 1000, 150
 _BAD_NUMBERS = {Kind.BAD_DATA, Kind.NONFINITE_VALUE, Kind.NONFINITE_GRADIENT, Kind.WRONG_GRADIENT}
@@ -103,19 +103,16 @@ def _result(given: Any, mcmc: MCMC, progress_bar: bool) -> Tuned:
     state, request = state_of(mcmc), request_of(mcmc)
     assert state
     kernel: Any = request.kernel
-    z, own = jax.device_get((state.states[0].z, state.states[0].adapt_state.mm_state))
+    first = first_chain(state.states[0])
+    z, own = first.z, first.adapt_state.mm_state
     space = kernel.space(request.arguments.args, request.arguments.kwargs, z)
-    changes = tuple(words.changes(space, own))
+    changes = tuple(words.changes(space, own, latest_rows(state.states[0])))
     is_improper = any(finding.kind == Kind.IMPROPER for finding in report.findings)
     if is_improper or not (changes or isinstance(given, TunedHMC)):
         kernel, changes = given, ()
     else:
         kernel = tuned_copy(kernel)
-        kernel.learned = {
-            "shapes": space.layout.shapes,
-            "wiring": kernel.wiring,
-            "transform": own["transform"],
-        }
+        kernel.keep(space, own.transform)
     trials = [
         Tried(
             f"window {i + 1}",
@@ -126,11 +123,11 @@ def _result(given: Any, mcmc: MCMC, progress_bar: bool) -> Tuned:
             int(diverged),
             False,
         )
-        for i, (draws, gradients, diverged, cost) in enumerate(own["log"].tolist())
+        for i, (draws, gradients, diverged, cost) in enumerate(own.log.tolist())
         if draws
     ]
     run = run_of(record)
-    if run.length >= windows.FEWEST_ITERATIONS:
+    if run.length >= plan.FEWEST_ITERATIONS:
         with np.errstate(all="ignore"):
             ess, count = (
                 float(np.nan_to_num(rough_mixing(run).ess).min()),
@@ -153,9 +150,7 @@ def _result(given: Any, mcmc: MCMC, progress_bar: bool) -> Tuned:
         for rows in state.rows.values()
         for chain in range(_CHAINS)
     ]
-    gradients = int(own["clock"]["probes"]) + sum(
-        int(p["stats"]["n_gradients"].sum()) for p in phases
-    )
+    gradients = int(own.learning.probes) + sum(int(p["stats"]["n_gradients"].sum()) for p in phases)
     summary = [
         f"Tuning took {duration(sum(stage_seconds(mcmc.timing).values()))} and "
         f"{counted(gradients, 'gradient')}."

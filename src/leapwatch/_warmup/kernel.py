@@ -1,13 +1,13 @@
 """NUTS and HMC in the tuned variables. The state is NumPyro's, and in the model's own variables.
 
-What is ours lies in its ``adapt_state.mm_state``: the ``transform``, the ``point`` in the sampler's
-variables, the ``clock`` of warmup's windows, and the ``rows`` of the latest draws.
+Under our driver its ``adapt_state.mm_state`` is a `Tuning`. Under NumPyro's it holds nothing of
+ours, and the transform is the one that the kernel has learned.
 """
 
 import copy
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,6 @@ from numpyro.infer.hmc_util import (
     IntegratorState,
     build_tree,
     euclidean_kinetic_energy,
-    velocity_verlet,
 )
 from numpyro.infer.util import constrain_fn
 from numpyro.util import is_prng_key
@@ -28,16 +27,50 @@ from leapwatch._compat import numpyro as private
 from leapwatch._model.model import Model, prepare
 from leapwatch._model.translated import own_start
 from leapwatch._pickles import stored
-from leapwatch._types import Args, Array, Density, Kwargs, Options, PyTree
+from leapwatch._types import Args, Array, Kwargs, Options, PyTree
+from leapwatch._warmup.leapfrog import Leapfrog, in_model, in_sampler, tuned_leapfrog
 from leapwatch._warmup.released import from_format_1
-from leapwatch._warmup.transform import Space, carry_gradient, from_standard, stretched, to_standard
+from leapwatch._warmup.state import (
+    Rows,
+    Scalar,
+    ShownTransition,
+    Transform,
+    TunedPoint,
+    Tuning,
+    WarmupWindow,
+    cast,
+)
+from leapwatch._warmup.steps import adapted
+from leapwatch._warmup.stored import plain_transform, plain_wiring, transform_from, wiring_from
+from leapwatch._warmup.transform import Space
+from leapwatch._warmup.wires import Wiring
 
 # NumPyro's fixed limit: a larger rise in energy is a divergence.
 MAX_ENERGY_ERROR = 1000.0
 # Without windows, the step size starts to settle this long before the end of warmup.
 _SETTLING, _FIRST_STEP = 75, 0.5
-# A step that is now and then far too long diverges in a long run, though its mean rate is good.
-_POOR_RATE, _POOR_COST, _DIVERGENCE_COST = 0.25, 0.5, 1.0
+
+
+class _Moved(NamedTuple):
+    """The outcome of one transition."""
+
+    point: TunedPoint
+    energy: jax.Array
+    steps: jax.Array
+    rate: jax.Array
+    diverging: jax.Array
+
+
+class _Iteration(NamedTuple):
+    """The outcome of one transition or several. The last three are those of the one ``shown``."""
+
+    point: TunedPoint
+    key: jax.Array
+    steps: Scalar
+    shown: ShownTransition
+    energy: Scalar
+    rate: Scalar
+    diverging: Scalar
 
 
 @stored
@@ -45,15 +78,31 @@ class TunedHMC(HMC):
     """A copy of the user's kernel, with what a warmup has ``learned``, if any has.
 
     Attributes:
-        learned: The ``shapes`` of the sites, the ``wiring`` and the ``transform``.
+        learned: The ``shapes`` of the sites, the ``wiring`` and the ``transform``, as plain data.
         start: Where chains start near, if there is neither a model nor ``init_params``.
         wiring: That of the latest run.
     """
 
     learned: Options | None = None
     start: PyTree = None
-    wiring: Options | None = None
+    wiring = Wiring()
     _num_warmup = 0
+    # Whether its step is compiled for the conditional map, which few runs need.
+    _is_conditional = False
+
+    def conditional_twin(self) -> Self:
+        """The kernel that steps a state whose conditional map is on."""
+        twin = copy.copy(self)
+        twin._is_conditional = True
+        return twin
+
+    def keep(self, space: Space, transform: Transform) -> None:
+        """Make this what later runs begin with."""
+        self.learned = {
+            "shapes": space.layout.shapes,
+            "wiring": plain_wiring(space.wiring),
+            "transform": plain_transform(transform),
+        }
 
     def prepare(self, key: jax.Array, args: Args, kwargs: Kwargs) -> None:
         """Make the model's potential as ``init`` would with this key, unless that is done."""
@@ -68,7 +117,7 @@ class TunedHMC(HMC):
         if self.model:
             fn = private.prepared_model(self, args, kwargs, summed=False)
         model = Model(fn, args, kwargs) if fn else None
-        return Space(private.potential_of(self, args, kwargs), model, like, self.wiring or {})
+        return Space(private.potential_of(self, args, kwargs), model, like, self.wiring)
 
     def init(
         self,
@@ -84,7 +133,7 @@ class TunedHMC(HMC):
         kwargs = model_kwargs or {}
         with private.starting_by(self, own_start):
             given = private.prepare_and_start(self, start_key, model_args, kwargs, init_params)
-        self.wiring = self.learned["wiring"] if self.learned else {}
+        self.wiring = wiring_from(self.learned["wiring"]) if self.learned else Wiring()
         self._num_warmup = num_warmup
 
         def start(key: jax.Array, start_key: jax.Array, z: PyTree) -> HMCState:
@@ -92,7 +141,8 @@ class TunedHMC(HMC):
             z = jax.tree.map(lambda x: jnp.asarray(x, float), z)
             self._require_shapes(self.space(model_args, kwargs, z))
             potential = private.potential_of(self, model_args, kwargs)
-            slope, value = self._derive(lambda z: (potential(z),) * 2, has_aux=True)(z)
+            derive = jax.jacfwd if self.is_forward else jax.grad
+            slope, value = derive(lambda z: (potential(z),) * 2, has_aux=True)(z)
             return first_state(z, value, slope, value.dtype.type(_FIRST_STEP), None, key)
 
         return each_chain(start)(key, start_key, given)
@@ -103,40 +153,34 @@ class TunedHMC(HMC):
         if state.r is not None:
             raise TypeError("A tuned kernel draws its own momentum, so MixedHMC cannot use it.")
         space = self.space(model_args, model_kwargs, state.z)
-        own = dict(state.adapt_state.mm_state) if is_tuned(state) else self._adopt(space, state)
-        step, (v, value, slope) = state.adapt_state.step_size, own["point"]
-        since, is_warmup = state.i - own["clock"]["start"], state.i < own["clock"]["end"]
-        depth = jnp.where(is_warmup, own["clock"]["depth"], self.depths[1])
-        # In NumPyro's order, which a replay follows.
-        key, momentum_key, transition_key = jax.random.split(state.rng_key, 3)
-        start = IntegratorState(v, jax.random.normal(momentum_key, v.shape, v.dtype), value, slope)
-        forward = private.kernel_settings(self)["forward_mode_differentiation"]
-        leapfrog = velocity_verlet(
-            tuned_potential(space, own["transform"]), euclidean_kinetic_energy, forward
-        )[1]
-        own["point"], energy, steps, rate, diverging = self._transition(
-            leapfrog, start, step, depth, transition_key
-        )
-        z, value, slope = in_model(space, own)
-        if "rows" in own:
-            stats = jnp.array([own["point"][1], steps, rate, diverging, step], v.dtype)
-            row = jnp.concatenate([space.flatten(z), space.flatten(slope), stats])
-            own["rows"] = own["rows"].at[state.i % len(own["rows"])].set(row)
-        step = jnp.where(is_warmup, self._adapted(step, rate, diverging, since), step)
-        count = jnp.where(is_warmup, state.i, state.i - own["clock"]["end"]) + 1
-        memory = own if is_tuned(state) else state.adapt_state.mm_state
+        own = state.adapt_state.mm_state
+        transform, point, window = self._parts(space, state)
+        step, is_warmup = state.adapt_state.step_size, state.i < window.end
+        depth = jnp.where(is_warmup, window.depth, self.depths[1])
+        leapfrog = tuned_leapfrog(space, transform, self.is_forward)
+        repeats = jnp.where(is_warmup, 0, own.learning.repeats) if isinstance(own, Tuning) else 0
+        moved = self._iteration(leapfrog, point, step, depth, state.rng_key, repeats)
+        x, value, slope = in_model(space, transform, moved.point)
+        if isinstance(own, Tuning):
+            stats = [moved.point.potential, moved.steps, moved.rate, moved.diverging, step]
+            row = jnp.concatenate([x, slope, jnp.array(stats, x.dtype)])
+            rows = jnp.asarray(own.rows).at[state.i % len(own.rows)].set(row)
+            own = own._replace(point=moved.point, rows=rows, shown=moved.shown)
+        next_step = adapted(step, moved.rate, moved.diverging, state.i - window.start, self.target)
+        step = jnp.where(is_warmup & (window.is_trial == 0), next_step, step)
+        count = jnp.where(is_warmup, state.i, state.i - window.end) + 1
         return state._replace(
             i=state.i + 1,
-            z=z,
-            z_grad=slope,
+            z=space.unflatten(x),
+            z_grad=space.unflatten(slope),
             potential_energy=value,
-            energy=energy,
-            num_steps=jnp.asarray(steps, state.num_steps.dtype),
-            accept_prob=rate,
-            mean_accept_prob=state.mean_accept_prob + (rate - state.mean_accept_prob) / count,
-            diverging=diverging,
-            adapt_state=state.adapt_state._replace(step_size=step, mm_state=memory),
-            rng_key=key,
+            energy=moved.energy,
+            num_steps=jnp.asarray(moved.steps, state.num_steps.dtype),
+            accept_prob=moved.rate,
+            mean_accept_prob=state.mean_accept_prob + (moved.rate - state.mean_accept_prob) / count,
+            diverging=moved.diverging,
+            adapt_state=state.adapt_state._replace(step_size=step, mm_state=own),
+            rng_key=moved.key,
         )
 
     def postprocess_fn(self, args: Args, kwargs: Kwargs) -> Callable[[PyTree], PyTree]:
@@ -145,8 +189,12 @@ class TunedHMC(HMC):
         model = private.prepared_model(self, args, kwargs or {}, summed=True)
         return partial(constrain_fn, model, args, kwargs or {}, return_deterministic=True)
 
+    def __getstate__(self) -> Options:
+        return super().__getstate__() | {"wiring": plain_wiring(self.wiring)}
+
     def __setstate__(self, state: Options) -> None:
         self.__dict__.update(from_format_1(dict(state)) if "centrings" in state else state)
+        self.wiring = wiring_from(state.get("wiring") or {})
 
     @property
     def depths(self) -> tuple[int, int]:
@@ -159,12 +207,8 @@ class TunedHMC(HMC):
         return float(private.kernel_settings(self)["target_accept_prob"])
 
     @property
-    def _derive(self) -> Callable[..., Any]:
-        return (
-            jax.jacfwd
-            if private.kernel_settings(self)["forward_mode_differentiation"]
-            else jax.grad
-        )
+    def is_forward(self) -> bool:
+        return bool(private.kernel_settings(self)["forward_mode_differentiation"])
 
     def _near_start(self, key: jax.Array) -> PyTree:
         """Chains start far enough apart for R-hat to see separate modes."""
@@ -183,43 +227,59 @@ class TunedHMC(HMC):
                 f"{now.get(site)}. Run it with lw.MCMC, which tunes it again."
             )
 
-    def _adopt(self, space: Space, state: HMCState) -> Options:
-        """Our part of a state that has none. A Gibbs step may have changed the rest meanwhile."""
+    def _parts(self, space: Space, state: HMCState) -> tuple[Transform, TunedPoint, WarmupWindow]:
+        if isinstance(own := state.adapt_state.mm_state, Tuning):
+            centring = own.transform.centring
+            if not self._is_conditional:
+                centring = centring._replace(conditional=None)
+            return own.transform._replace(centring=centring), own.point, own.window
+        # The point is worked out each time, since a Gibbs step may have changed the potential.
         x, slope = space.flatten(state.z), space.flatten(state.z_grad)
-        transform = self.learned["transform"] if self.learned else space.identity()
-        transform = jax.tree.map(lambda a: jnp.asarray(a, x.dtype), transform)
-        y = space.from_model(transform, x)[0]
-        slope, volume = carry_gradient(lambda y: space.to_model(transform, y), y, slope, -1)
-        v, slope = to_standard(transform, y, slope)
-        start = max(self._num_warmup - _SETTLING, 0)
-        return {
-            "transform": transform,
-            "point": (v, state.potential_energy - volume, slope),
-            "clock": {"start": start, "end": self._num_warmup, "depth": self.depths[0]},
-        }
+        transform = transform_from(self.learned["transform"]) if self.learned else space.identity()
+        transform = jax.tree.map(jnp.asarray, cast(transform.in_use(), x.dtype))
+        end = self._num_warmup
+        window = WarmupWindow(0, end, max(end - _SETTLING, 0), end, self.depths[0], 0)
+        return transform, in_sampler(space, transform, x, state.potential_energy, slope), window
 
-    def _adapted(self, step: Array, rate: Array, diverging: Array, since: Array) -> jax.Array:
-        """Robbins and Monro's rule, which needs fewer iterations than dual averaging."""
-        miss = rate - self.target - _POOR_COST * (rate < _POOR_RATE) - _DIVERGENCE_COST * diverging
-        gain = 1.0 / (1 + jnp.maximum(since, 0) / 2) ** 0.7
-        # Near a rate of 1 the rule hardly moves, however short the step is.
-        change = jnp.where(1 - rate < (1 - self.target) / 20, 0.7, jnp.maximum(miss, -1.4))
-        return jnp.asarray(step * jnp.exp(gain * change), step.dtype)
-
-    def _transition(
+    def _iteration(
         self,
-        leapfrog: Callable[..., Any],
-        start: IntegratorState,
+        leapfrog: Leapfrog,
+        point: TunedPoint,
         step: Array,
         depth: Array,
         key: jax.Array,
-    ) -> tuple[Any, ...]:
+        repeats: Scalar,
+    ) -> _Iteration:
+        def once_more(earlier: jax.Array, last: _Iteration) -> _Iteration:
+            # In NumPyro's order, which a replay follows.
+            key, momentum_key, transition_key = jax.random.split(last.key, 3)
+            v, potential, slope = last.point
+            start = IntegratorState(
+                v, jax.random.normal(momentum_key, v.shape, v.dtype), potential, slope
+            )
+            moved = self._transition(leapfrog, start, step, depth, transition_key)
+            steps = jnp.int32(moved.steps)
+            shown = ShownTransition(jnp.int32(earlier), steps, last.point, moved.point)
+            reported = jax.tree.map(
+                partial(jnp.where, last.diverging),
+                (last.shown, last.energy, last.rate, last.diverging),
+                (shown, moved.energy, moved.rate, moved.diverging),
+            )
+            return _Iteration(moved.point, key, last.steps + steps, *reported)
+
+        none, zero = np.int32(0), jnp.zeros_like(point.potential)
+        shown = ShownTransition(none, none, point, point)
+        first = _Iteration(point, key, none, shown, zero, zero, np.False_)
+        return jax.lax.fori_loop(none, jnp.int32(1 + repeats), once_more, first)
+
+    def _transition(
+        self, leapfrog: Leapfrog, start: IntegratorState, step: Array, depth: Array, key: jax.Array
+    ) -> _Moved:
         """A standard normal forgets its start in a quarter of a period. The length is jittered."""
         mass, (length_key, accept_key) = jnp.ones_like(start.z), jax.random.split(key)
         length = jnp.pi / 2 * jax.random.uniform(length_key, (), step.dtype, 0.5, 1.5)
-        steps = private.kernel_settings(self)["num_steps"] or jnp.clip(
-            jnp.ceil(length / step), 1, 2**depth
-        ).astype(int)
+        needed = jnp.clip(jnp.ceil(length / step), 1, 2**depth).astype(int)
+        steps = private.kernel_settings(self)["num_steps"] or needed
         end = jax.lax.fori_loop(0, steps, lambda _, point: leapfrog(step, mass, point), start)
         before, after = (
             p.potential_energy + euclidean_kinetic_energy(mass, p.r) for p in (start, end)
@@ -230,13 +290,8 @@ class TunedHMC(HMC):
         end, energy = jax.tree.map(
             lambda a, b: jnp.where(moves, a, b), (end, after), (start, before)
         )
-        return (
-            (end.z, end.potential_energy, end.z_grad),
-            energy,
-            steps,
-            rate,
-            error > MAX_ENERGY_ERROR,
-        )
+        point = TunedPoint(end.z, end.potential_energy, end.z_grad)
+        return _Moved(point, energy, steps, rate, error > MAX_ENERGY_ERROR)
 
 
 @stored
@@ -244,22 +299,15 @@ class TunedNUTS(TunedHMC, NUTS):
     """The same for NUTS."""
 
     def _transition(
-        self,
-        leapfrog: Callable[..., Any],
-        start: IntegratorState,
-        step: Array,
-        depth: Array,
-        key: jax.Array,
-    ) -> tuple[Any, ...]:
+        self, leapfrog: Leapfrog, start: IntegratorState, step: Array, depth: Array, key: jax.Array
+    ) -> _Moved:
         mass, caps = jnp.ones_like(start.z), (depth, max(self.depths))
         tree = build_tree(
             leapfrog, euclidean_kinetic_energy, start, mass, step, key, MAX_ENERGY_ERROR, caps
         )
-        point, count = (
-            (tree.z_proposal, tree.z_proposal_pe, tree.z_proposal_grad),
-            tree.num_proposals,
-        )
-        return point, tree.z_proposal_energy, count, tree.sum_accept_probs / count, tree.diverging
+        point = TunedPoint(tree.z_proposal, tree.z_proposal_pe, tree.z_proposal_grad)
+        rate = tree.sum_accept_probs / tree.num_proposals
+        return _Moved(point, tree.z_proposal_energy, tree.num_proposals, rate, tree.diverging)
 
 
 def tuned_copy(kernel: Any) -> TunedHMC:
@@ -277,28 +325,26 @@ def tuned_copy(kernel: Any) -> TunedHMC:
     return made
 
 
-def is_tuned(state: HMCState) -> bool:
-    """Whether a state holds a change of variables, as those under our driver do."""
+def tuning_of(state: HMCState) -> Tuning | None:
+    """What a state holds of a tuned warmup. Only those under our driver hold any."""
     own = state.adapt_state.mm_state
-    return isinstance(own, dict) and "rows" in own
+    return own if isinstance(own, Tuning) else None
 
 
-def warmup_end(state: HMCState) -> Array:
-    return state.adapt_state.mm_state["clock"]["end"]
+def first_chain(state: HMCState) -> HMCState:
+    """On the host and without its key, whether or not it is a state of vectorized chains."""
+    index = 0 if np.ndim(state.i) else ...
+    return jax.tree.map(lambda x: np.asarray(x)[index], state._replace(rng_key=None))
 
 
-def latest_draws(state: HMCState) -> tuple[np.ndarray, np.ndarray]:
-    """Positions and slopes in the model's variables, by chain, draw and column."""
-    rows, done = np.asarray(state.adapt_state.mm_state["rows"], float), np.ravel(state.i)
-    rows = rows.reshape(len(done), *rows.shape[-2:])
-    count = min(done.min() // 2, rows.shape[1])
-    kept = (done[:, None] - 1 - np.arange(count)) % rows.shape[1]
-    x, slope = np.split(np.take_along_axis(rows, kept[..., None], 1)[..., :-5], 2, axis=2)
-    return x, slope
+def latest_rows(state: HMCState) -> Rows:
+    """Of one chain or many. They are from the later half of its work, since it starts far away."""
+    rings, done = np.asarray(state.adapt_state.mm_state.rows), np.ravel(state.i)
+    return Rows.latest(rings.reshape(len(done), *rings.shape[-2:]), done, done.min() // 2)
 
 
 def first_state(
-    z: PyTree, value: Any, slope: PyTree, step: Any, own: Options | None, key: jax.Array
+    z: PyTree, value: Any, slope: PyTree, step: Any, own: Tuning | None, key: jax.Array
 ) -> HMCState:
     zero, none = np.zeros((), step.dtype), np.zeros((), np.int32)
     adapting = HMCAdaptState(step, None, None, None, None, own, None, None)
@@ -307,27 +353,25 @@ def first_state(
     )
 
 
-def as_sampled(state: HMCState) -> HMCState:
-    """The state that NumPyro's kernel would have in the sampler's variables, with unit masses."""
-    v, value, slope = state.adapt_state.mm_state["point"]
-    ones = np.ones(v.shape, v.dtype)
-    adapting = state.adapt_state._replace(inverse_mass_matrix=ones, mass_matrix_sqrt=ones)
-    return state._replace(z=v, potential_energy=value, z_grad=slope, adapt_state=adapting)
+def as_sampled(before: HMCState, after: HMCState) -> tuple[HMCState, HMCState]:
+    """The ends of an iteration's shown transition, as NumPyro's kernel would have them.
 
+    They are in the sampler's variables, with unit masses.
+    """
 
-def tuned_potential(space: Space, transform: Options) -> Density:
-    def potential(v: jax.Array) -> jax.Array:
-        x, volume = space.to_model(transform, from_standard(transform, v))
-        return space.potential(x) - volume
+    def at(state: HMCState, point: TunedPoint) -> HMCState:
+        ones = np.ones(point.v.shape, point.v.dtype)
+        adapting = state.adapt_state._replace(inverse_mass_matrix=ones, mass_matrix_sqrt=ones)
+        return state._replace(
+            z=point.v, potential_energy=point.potential, z_grad=point.slope, adapt_state=adapting
+        )
 
-    return potential
-
-
-def in_model(space: Space, own: Options) -> tuple[PyTree, jax.Array, PyTree]:
-    """The point's position, potential and gradient, with no new evaluation of the likelihood."""
-    transform, (v, value, slope) = own["transform"], own["point"]
-    x, volume = space.to_model(transform, from_standard(transform, v))
-    slope = stretched(transform, slope, -1) / transform["scale"]
-    if any(space.wiring.values()):
-        slope = carry_gradient(lambda x: space.from_model(transform, x), x, slope, 1)[0]
-    return space.unflatten(x), value + volume, space.unflatten(slope)
+    own = after.adapt_state.mm_state
+    # A state from an early pickle has no shown transition, and never had more than one.
+    if not own.shown.steps:
+        return at(before, before.adapt_state.mm_state.point), at(after, own.point)
+    key = before.rng_key
+    for _ in range(int(own.shown.earlier)):
+        key = jax.random.split(key, 3)[0]
+    before, after = before._replace(rng_key=key), after._replace(num_steps=own.shown.steps)
+    return at(before, own.shown.start), at(after, own.shown.end)

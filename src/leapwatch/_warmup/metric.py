@@ -5,7 +5,7 @@ For a normal posterior it is the covariance, however little of that the chains h
 
 import numpy as np
 
-from leapwatch._types import Options
+from leapwatch._warmup.state import LinearMap
 
 _LEAST_STRETCH = 2.0
 _DRAWS_PER_COLUMN = 3
@@ -42,12 +42,12 @@ def stable_step(slopes: np.ndarray) -> float:
     return float(step) if 0 < step < np.inf else 1.0
 
 
-def fit_linear(x: np.ndarray, g: np.ndarray, old: Options, with_directions: bool) -> Options:
+def fit_linear(x: np.ndarray, g: np.ndarray, old: LinearMap, with_directions: bool) -> LinearMap:
     """A scale for each column, and the few directions that stand out. The inputs are centred."""
     count, size = x.shape
     scale = np.sqrt(best_diagonal(np.mean(x**2, 0), np.mean(g**2, 0)))
-    scale = np.where(np.isfinite(scale) & (scale > 0), scale, old["scale"])
-    directions, stretch = np.zeros_like(old["directions"]), np.ones_like(old["stretch"])
+    scale = np.where(np.isfinite(scale) & (scale > 0), scale, old.scale)
+    directions, stretch = np.zeros_like(old.directions), np.ones_like(old.stretch)
     if with_directions and size > 1:
         x, g = x / scale, g * scale
         span = np.linalg.qr(np.concatenate([x, g]).T)[0] if size > 2 * count else np.eye(size)
@@ -61,4 +61,4 @@ def fit_linear(x: np.ndarray, g: np.ndarray, old: Options, with_directions: bool
         kept = np.argsort(-sizes)[: min(np.count_nonzero(sizes > least), len(stretch))]
         directions[: len(kept)] = (span @ vectors[:, kept]).T
         stretch[: len(kept)] = np.sqrt(np.maximum(values[kept], 1e-12))
-    return {"scale": scale, "directions": directions, "stretch": stretch}
+    return LinearMap(old.shift, scale, directions, stretch)

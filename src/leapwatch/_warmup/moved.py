@@ -7,7 +7,7 @@ from numpyro.infer.hmc import HMCState
 from leapwatch._model.layout import Layout
 from leapwatch._model.program import compile_quickly
 from leapwatch._types import Args, Kwargs
-from leapwatch._warmup.kernel import TunedHMC
+from leapwatch._warmup.kernel import TunedHMC, first_chain
 from leapwatch._warmup.transform import carry_gradient
 from leapwatch._wrapper.wrapper import tracing
 
@@ -35,22 +35,23 @@ def as_moved(
     All chains share one centring, so one call serves the draws of all, and ``state`` may be that of
     vectorized chains. Each call compiles a small program, unless nothing was recentred.
     """
-    kept = state.z, state.adapt_state.mm_state["transform"]
-    index = 0 if np.ndim(state.i) else ...
-    like, transform = jax.tree.map(lambda x: np.asarray(x)[index], kept)
+    first = first_chain(state)
+    like, (linear, centring) = first.z, first.adapt_state.mm_state.transform.in_use()
     with tracing():
         # A kernel from an early pickle has lost its potential, and its key with it.
         kernel.prepare(jax.random.key(0), *arguments)
         space = kernel.space(*arguments, like)
-        if not any(space.wiring.values()):
+        if not space.recentres(centring):
             return positions, gradients
 
+        centring = jax.device_put(centring)
+
         def one(draw: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            y = space.from_model(transform, draw[0])[0]
-            return y, carry_gradient(lambda y: space.to_model(transform, y), y, draw[1], 1)[0]
+            y = space.from_model(centring, draw[0]).value
+            return y, carry_gradient(lambda y: space.to_model(centring, y), y, draw[1], 1)[0]
 
         order = layout.columns(list(space.layout.shapes))
-        dtype = transform["scale"].dtype
+        dtype = linear.scale.dtype
         given = positions[:, order].astype(dtype), gradients[:, order].astype(dtype)
         moved = compile_quickly(lambda draws: jax.lax.map(one, draws))(given)
     back = np.argsort(order)

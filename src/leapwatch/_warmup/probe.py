@@ -1,26 +1,42 @@
 """`Probe`: gradients at points that the host chooses, all of them counted."""
 
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+import logging
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from leapwatch._model.program import compile_quickly
-from leapwatch._types import Options
+from leapwatch._warmup.state import Centring, cast
 from leapwatch._warmup.transform import Space, carry_gradient
+from leapwatch._warmup.work import gradient_work
+from leapwatch._wrapper.wrapper import tracing
+
+_log = logging.getLogger("leapwatch")
+
+
+class Recentred(NamedTuple):
+    """A position and the potential's gradient in the recentred variables, and the log volume."""
+
+    y: np.ndarray
+    slope: np.ndarray
+    volume: float
 
 
 class Probe:
     """The model's gradient is compiled once. A change of variables is a program of its own."""
 
     def __init__(self, space: Space, dtype: np.dtype, forward: bool) -> None:
-        self.space, self.dtype, self.count = space, dtype, 0
+        self.space, self.dtype, self.forward, self.count = space, dtype, forward, 0
         derive = jax.jacfwd if forward else jax.grad
         both = derive(lambda x: (space.potential(x),) * 2, has_aux=True)
         self._blank = jax.ShapeDtypeStruct((space.layout.size,), dtype)
         self._gradient = compile_quickly(both).lower(self._blank).compile()
-        self._bridge: Any = None
+        # By whether they are for a conditional map.
+        self._bridges: dict[bool, Future[jax.stages.Compiled]] = {}
 
     def at(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         """The potential and its gradient."""
@@ -31,46 +47,97 @@ class Probe:
     def slope(self, x: np.ndarray) -> np.ndarray:
         return self.at(x)[1]
 
-    def prepare(self, transform: Options) -> None:
-        """Start compiling the changes of variables, now that the wiring is known."""
+    @cached_property
+    def conditional_work(self) -> tuple[float, float]:
+        """The work of a plain gradient and of one through the conditional map, if there can be."""
         space = self.space
+        if not space.wiring.latent or self.forward:
+            return 1.0, np.inf
+        centring = space.with_conditional(space.identity().centring, np.zeros(space.layout.size))
+        centring = jax.device_put(cast(centring, self.dtype))
 
-        def bridge(transform: Options, at: jax.Array, slope: jax.Array, left_out: Options) -> Any:
-            def own_priors(x: jax.Array) -> Any:
-                return sum((left_out[s] * p for s, p in space.priors(transform, x).items()), 0.0)
+        def potential(y: jax.Array) -> jax.Array:
+            x, volume = space.to_model(centring, y)
+            return space.potential(x) - volume
 
-            y = space.from_model(transform, at)[0]
-            slope += jax.grad(own_priors)(at)
-            carried = carry_gradient(lambda y: space.to_model(transform, y), y, slope, -1)
-            return space.to_model(transform, at)[0], y, *carried
+        try:
+            with tracing():
+                plain = gradient_work(space.potential, self._blank)
+                return plain, gradient_work(potential, self._blank)
+        # These are how JAX says that an operation, such as an ODE's solver, has one derivative.
+        except (TypeError, ValueError, NotImplementedError) as error:
+            _log.info("Tuning skips the latent block, which has no third derivative: %r", error)
+            return 1.0, np.inf
 
-        if any(space.wiring.values()):
-            types = self.admit(transform), self._blank, self._blank, self._flags(None)
+    def admit(self, centring: Centring) -> Centring:
+        """A centring that is ready for `to_model` and `from_model`. Starts to compile them."""
+        admitted = jax.device_put(cast(centring.in_use(), self.dtype))
+        if self.space.recentres(admitted) and bool(admitted.conditional) not in self._bridges:
+            types = admitted, self._blank, self._blank, self._flags(None)
+            with tracing():
+                lowered = compile_quickly(self._bridge).lower(*types)
             pool = ThreadPoolExecutor(1, "leapwatch-compile")
-            self._bridge = pool.submit(compile_quickly(bridge).lower(*types).compile)
+            self._bridges[bool(admitted.conditional)] = pool.submit(lowered.compile)
             pool.shutdown(wait=False)
+        return admitted
 
-    def admit(self, transform: Options) -> Options:
-        """The part of a transform that recentres, ready for `to_model` and `from_model`."""
-        own = {name: transform[name] for name in ("effects", "blocks")}
-        return jax.device_put(jax.tree.map(lambda x: np.asarray(x, self.dtype), own))
-
-    def to_model(self, admitted: Options, y: np.ndarray) -> np.ndarray:
-        return self._cross(admitted, y, y, None)[0] if self._bridge else y
+    def to_model(self, admitted: Centring, y: np.ndarray) -> np.ndarray:
+        return self._cross(admitted, y, y, None)[0] if self.space.recentres(admitted) else y
 
     def from_model(
-        self, admitted: Options, x: np.ndarray, slope: np.ndarray, without: str | None = None
-    ) -> list[Any]:
-        """The recentred position, its gradient ``without`` a site's prior, and the log volume."""
-        return self._cross(admitted, x, slope, without)[1:] if self._bridge else [x, slope, 0.0]
+        self, admitted: Centring, x: np.ndarray, slope: np.ndarray, without: str | None = None
+    ) -> Recentred:
+        """The gradient can be had ``without`` the prior of one effect."""
+        if not self.space.recentres(admitted):
+            return Recentred(x, slope, 0.0)
+        _, y, slope, volume = self._cross(admitted, x, slope, without)
+        return Recentred(y, slope, float(volume))
+
+    def each_from_model(
+        self, centring: Centring, x: np.ndarray, slope: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For positions and gradients with leading axes."""
+        admitted = self.admit(centring)
+        if not self.space.recentres(admitted):
+            return x, slope
+        y, carried = np.empty_like(x), np.empty_like(x)
+        for index in np.ndindex(x.shape[:-1]):
+            y[index], carried[index], _ = self.from_model(admitted, x[index], slope[index])
+        return y, carried
+
+    def recentred_potential(
+        self, admitted: Centring
+    ) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
+        """Like `at`, in the recentred variables."""
+
+        def evaluate(y: np.ndarray) -> tuple[float, np.ndarray]:
+            x = self.to_model(admitted, y)
+            potential, slope = self.at(x)
+            found = self.from_model(admitted, x, slope)
+            return potential - found.volume, found.slope
+
+        return evaluate
+
+    def _bridge(
+        self, centring: Centring, at: jax.Array, slope: jax.Array, left_out: dict[str, jax.Array]
+    ) -> tuple[jax.Array, ...]:
+        """Both ways across, since one program compiles sooner than two."""
+        space = self.space
+
+        def own_priors(x: jax.Array) -> jax.Array | float:
+            return sum((left_out[s] * p for s, p in space.priors(centring, x).items()), 0.0)
+
+        y = space.from_model(centring, at).value
+        slope += jax.grad(own_priors)(at)
+        carried = carry_gradient(lambda y: space.to_model(centring, y), y, slope, -1)
+        return space.to_model(centring, at).value, y, *carried
 
     def _cross(
-        self, admitted: Options, at: np.ndarray, slope: np.ndarray, without: str | None
-    ) -> list[Any]:
+        self, admitted: Centring, at: np.ndarray, slope: np.ndarray, without: str | None
+    ) -> list[np.ndarray]:
+        bridge = self._bridges[bool(admitted.conditional)].result()
         inputs = at.astype(self.dtype), slope.astype(self.dtype), self._flags(without)
-        return [np.asarray(each, float) for each in self._bridge.result()(admitted, *inputs)]
+        return [np.asarray(each, float) for each in bridge(admitted, *inputs)]
 
-    def _flags(self, chosen: str | None) -> Options:
-        return {
-            s: np.asarray(s == chosen, self.dtype) for s in self.space.wiring.get("effects", ())
-        }
+    def _flags(self, chosen: str | None) -> dict[str, np.ndarray]:
+        return {s: np.asarray(s == chosen, self.dtype) for s in self.space.wiring.effects}

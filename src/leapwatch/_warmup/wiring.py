@@ -2,7 +2,8 @@
 
 A site whose prior has a location and a latent scale is an *effect*. Any other columns that a scale
 squeezes or multiplies are a *block*, which is found from gradients alone. An effect's *rivals* are
-the columns that can explain the same data, such as an intercept or an earlier effect.
+the columns that can explain the same data, such as an intercept or an earlier effect. The *latent*
+columns are those that the conditional map would take, if centring does not do well.
 """
 
 from collections import defaultdict
@@ -15,9 +16,9 @@ from numpyro.infer import init_to_feasible
 
 from leapwatch._model.sites import unwrapped
 from leapwatch._model.structure import Structure, base_of
-from leapwatch._types import Options
 from leapwatch._warmup.probe import Probe
 from leapwatch._warmup.transform import Space
+from leapwatch._warmup.wires import BlockWires, EffectKind, EffectWires, LatentWires, Wiring
 
 _LOCATION_SCALE = (dist.Normal, dist.StudentT, dist.Laplace, dist.Cauchy, dist.Logistic)
 # Coupled columns get a basis, at a cost that grows as their square. More are taken one by one.
@@ -26,25 +27,70 @@ _MOST_DRIVERS, _MOST_BLOCKS, _MOST_FACTORS, _MOST_RIVALS = 32, 8, 3, 32
 _SHIFT = 0.5
 # A scale is a standard deviation, a variance or a precision, whose powers are 1 and ±½.
 _POWERS = 0.2, 1.2
+# A power is a true one if it differs by less than this between a step up and a step down.
+_MOST_DRIFT = 0.3
+# A gradient is good to about this many of its floats.
+_ROUNDINGS = 64
+# A latent block has sites of at least this size, and its Hessian costs the cube of the whole.
+_FEWEST_LATENT, _MOST_LATENT = 8, 400
+
+Kinds = dict[str, EffectKind]
 
 
-def find_wiring(probe: Probe) -> Options:
+def find_wiring(probe: Probe) -> Wiring:
     space = probe.space
     point = np.sin(1.0 + np.arange(space.layout.size)) / 2
     # NumPyro moves whatever init_params holds, which may be more than the model's latent sites.
     if space.model and space.model.survey.layout.shapes != space.layout.shapes:
-        return {}
-    structure = Structure(space.model) if space.model else None
-    effects = _effects(probe, structure, point) if structure else {}
-    scales = {site: sorted(structure.scales[site]) for site in effects} if structure else {}
-    rivals = {site: _rivals(space, structure, effects, site) for site in effects if structure}
+        return Wiring()
     with np.errstate(all="ignore"):
-        blocks = _blocks(probe, structure, effects, point)
-    return {"effects": effects, "scales": scales, "rivals": rivals, "blocks": blocks}
+        if not space.model:
+            return Wiring({}, _blocks(probe, None, {}, point))
+        structure = Structure(space.model)
+        kinds = _effects(probe, structure, point)
+        effects = {
+            s: EffectWires(kind, sorted(structure.scales[s]), _rivals(space, structure, kinds, s))
+            for s, kind in kinds.items()
+        }
+        blocks = _blocks(probe, structure, kinds, point)
+        return Wiring(effects, blocks, _latent(probe, structure, point))
 
 
-def _effects(probe: Probe, structure: Structure, point: np.ndarray) -> dict[str, str]:
-    model, layout, kinds = probe.space.model, probe.space.layout, {}
+def _latent(probe: Probe, structure: Structure, point: np.ndarray) -> LatentWires | None:
+    """The large unbounded sites. Of two that multiply each other, the smaller counts as a scale."""
+    layout, model = probe.space.layout, probe.space.model
+    assert model
+    sizes = {site: len(columns) for site, columns in layout.ranges.items()}
+    factors = {(product.site, product.by) for product in structure.products}
+    sites: list[str] = []
+    for site in sorted(sizes, key=lambda site: -sizes[site]):
+        is_factor = any((site, other) in factors for other in sites)
+        is_large = sizes[site] >= _FEWEST_LATENT
+        if is_large and not is_factor and not model.survey.sites[site].is_bounded:
+            sites.append(site)
+    # A part that is exactly normal, such as a mean beside a varying noise, is the surer gain.
+    normal: list[str] = []
+    for site in sites:
+        columns = layout.columns([*normal, site])
+        if len(columns) < _MOST_LATENT and _is_normal(probe, point, columns):
+            normal.append(site)
+    columns = np.sort(layout.columns(normal or sites))
+    if not 0 < len(columns) < min(layout.size, _MOST_LATENT):
+        return None
+    return LatentWires(columns, bool(normal))
+
+
+def _is_normal(probe: Probe, point: np.ndarray, columns: np.ndarray) -> bool:
+    """A normal block's gradient is linear, so its second differences are only rounding."""
+    moves = np.outer([-1, 0, 1], np.cos(np.arange(len(columns))))
+    low, middle, high = (probe.slope(shifted(point, columns, move))[columns] for move in moves)
+    bend, size = np.abs(low + high - 2 * middle).max(), np.abs([low, high]).max()
+    return bool(bend < _ROUNDINGS * np.finfo(probe.dtype).eps * size)
+
+
+def _effects(probe: Probe, structure: Structure, point: np.ndarray) -> Kinds:
+    model, layout = probe.space.model, probe.space.layout
+    kinds: Kinds = {}
     assert model
     # A prior may depend on a discrete site that is summed out.
     if model.survey.enumerated_dim is not None or not any(
@@ -78,7 +124,7 @@ def _effects(probe: Probe, structure: Structure, point: np.ndarray) -> dict[str,
     return kinds
 
 
-def _rivals(space: Space, structure: Structure, effects: Options, site: str) -> np.ndarray:
+def _rivals(space: Space, structure: Structure, effects: Kinds, site: str) -> np.ndarray:
     """Only earlier effects count, so that the change of variables stays triangular."""
     assert space.model
     shapes, sites = space.layout.shapes, space.model.survey.sites
@@ -108,10 +154,10 @@ def _are_coupled(probe: Probe, point: np.ndarray, columns: np.ndarray) -> bool:
 
 
 def _differ(one: np.ndarray, other: np.ndarray, probe: Probe) -> np.ndarray:
-    return np.abs(one - other) > 64 * np.finfo(probe.dtype).eps * np.abs(one)
+    return np.abs(one - other) > _ROUNDINGS * np.finfo(probe.dtype).eps * np.abs(one)
 
 
-def shifted(point: np.ndarray, columns: np.ndarray, amount: float) -> np.ndarray:
+def shifted(point: np.ndarray, columns: np.ndarray, amount: np.ndarray | float) -> np.ndarray:
     moved = point.copy()
     moved[columns] += amount
     return moved
@@ -130,7 +176,7 @@ def powers(probe: Probe, point: np.ndarray, drivers: np.ndarray, centred: bool) 
         found = np.log((high - middle) / (middle - low)) / (2 * _SHIFT)
     else:
         up, down = np.log(high / middle) / _SHIFT, np.log(middle / low) / _SHIFT
-        found = np.where(np.abs(up - down) < 0.3, (up + down) / 2, np.nan)
+        found = np.where(np.abs(up - down) < _MOST_DRIFT, (up + down) / 2, np.nan)
     moves = _differ(middle, low, probe) & _differ(middle, high, probe)
     return np.where(
         moves & (np.abs(found) > _POWERS[0]) & (np.abs(found) < _POWERS[1]), found, np.nan
@@ -138,8 +184,8 @@ def powers(probe: Probe, point: np.ndarray, drivers: np.ndarray, centred: bool) 
 
 
 def _blocks(
-    probe: Probe, structure: Structure | None, effects: Options, point: np.ndarray
-) -> list[Options]:
+    probe: Probe, structure: Structure | None, effects: Kinds, point: np.ndarray
+) -> list[BlockWires]:
     links = []
     for centred, drivers, targets in _suspects(probe.space, structure, effects):
         at = point if centred else np.zeros_like(point)
@@ -172,19 +218,12 @@ def _blocks(
         is_shared = (drivers == drivers[0]).all()
         coupled = bool(is_shared) and _are_coupled(probe, point, columns)
         drivers = drivers[:1] if is_shared else drivers
-        blocks.append(
-            {
-                "columns": columns,
-                "drivers": drivers,
-                "centred": links[numbers[0]][0],
-                "coupled": coupled,
-            }
-        )
+        blocks.append(BlockWires(columns, drivers, links[numbers[0]][0], coupled))
     return blocks
 
 
 def _suspects(
-    space: Space, structure: Structure | None, effects: Options
+    space: Space, structure: Structure | None, effects: Kinds
 ) -> Iterator[tuple[bool, np.ndarray, np.ndarray]]:
     """Whether centred, the scales to move together, and the columns that they may act on."""
     layout = space.layout

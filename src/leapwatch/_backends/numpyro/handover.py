@@ -8,7 +8,7 @@ from numpyro.infer.hmc_util import HMCAdaptState
 
 from leapwatch._compat.numpyro import kernel_settings
 from leapwatch._types import PyTree
-from leapwatch._warmup.kernel import TunedHMC, latest_draws, warmup_end
+from leapwatch._warmup.kernel import TunedHMC, latest_rows
 from leapwatch._warmup.metric import best_diagonal, stable_step
 
 
@@ -26,7 +26,7 @@ def untuned_state(kernel: TunedHMC, state: HMCState, num_warmup: int) -> HMCStat
     def blocks(value: PyTree) -> PyTree:
         return {tuple(sorted(state.z)): value} if kernel.model else value
 
-    variances, step = _adapted(*latest_draws(state))
+    variances, step = _adapted(*latest_rows(state)[:2])
     zeros, none = each(np.zeros_like(variances)), each(0, whole)
     adapting = HMCAdaptState(
         step_size=each(step),
@@ -39,7 +39,7 @@ def untuned_state(kernel: TunedHMC, state: HMCState, num_warmup: int) -> HMCStat
         rng_key=state.rng_key,
     )
     # NumPyro would go on adapting until it had counted all of its warmup.
-    skipped = np.maximum(num_warmup - np.asarray(warmup_end(state)), 0)
+    skipped = np.maximum(num_warmup - np.asarray(state.adapt_state.mm_state.window.end), 0)
     length = kernel_settings(kernel)["trajectory_length"]
     counts = (np.asarray(state.i) + skipped).astype(whole), np.asarray(state.num_steps, whole)
     plain = state._replace(

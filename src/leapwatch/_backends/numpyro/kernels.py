@@ -21,7 +21,7 @@ from leapwatch._model.translated import translation_of
 from leapwatch._model.trees import is_key, named_leaves
 from leapwatch._timing.timing import Unit
 from leapwatch._types import Args, Array, ChainState, Groups, Kwargs, PyTree, TracedGroups
-from leapwatch._warmup.kernel import TunedHMC, is_tuned, warmup_end
+from leapwatch._warmup.kernel import TunedHMC, tuning_of
 
 _MASS_SETTINGS = ("adapt_mass_matrix", "regularize_mass_matrix")
 # These decide only the first state, or else show in the traced potential.
@@ -217,8 +217,11 @@ def _observe(
     if isinstance(after, HMCState):
         stats.update(n_steps=after.num_steps, energy=after.energy, diverging=after.diverging)
         if traits.depth_caps:
-            stats["tree_depth"] = depth = observations.tree_depth(after.num_steps)
-            end = warmup_end(before) if is_tuned(before) else warmup
+            tuning = tuning_of(after)
+            steps, end = after.num_steps, warmup
+            if tuning:
+                steps, end = tuning.shown.steps, tuning.window.end
+            stats["tree_depth"] = depth = observations.tree_depth(steps)
             cap = jnp.where(before.i < end, *traits.depth_caps)
             stats["reached_max_treedepth"] = depth >= cap
         elif after.trajectory_length is not None and not traits.splits_trajectory:

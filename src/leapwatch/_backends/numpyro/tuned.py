@@ -8,19 +8,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro.infer import init_to_uniform
+from numpyro.infer.hmc import HMCState
 
 from leapwatch._backends.numpyro.start import Request, split
 from leapwatch._compat import numpyro as private
 from leapwatch._driver.launch import Setup
-from leapwatch._driver.loop import Sampler
+from leapwatch._driver.loop import Pooling, Sampler
 from leapwatch._model.model import Model, unconstrain
 from leapwatch._model.program import compile_quickly
 from leapwatch._model.translated import own_start
-from leapwatch._model.trees import host_leaves, stack
-from leapwatch._types import ChainState, PyTree
-from leapwatch._warmup.kernel import TunedHMC
+from leapwatch._model.trees import host_leaves, stack, unstack
+from leapwatch._types import ChainState, Options, PyTree
+from leapwatch._warmup import adaptation, words
+from leapwatch._warmup.adaptation import TunedChain
+from leapwatch._warmup.kernel import TunedHMC, first_chain, first_state, latest_rows
+from leapwatch._warmup.plan import Allowance
 from leapwatch._warmup.probe import Probe
-from leapwatch._warmup.windows import Windows
+from leapwatch._warmup.state import WarmupWindow, cast
+from leapwatch._warmup.stored import transform_from, wiring_from
 from leapwatch._warmup.wiring import find_wiring
 
 _ATTEMPTS = 100
@@ -34,24 +39,32 @@ def tuned_setup(request: Request) -> Setup:
     )
 
     @functools.cache
-    def begin() -> tuple[Windows | None, list[ChainState]]:
+    def begin() -> tuple[Pooling | None, list[ChainState]]:
         kernel.prepare(keys[0], arguments.args, arguments.kwargs)
         if request.resume is not None:
             return None, resumes
         probe = _probe(kernel, request, params[0])
         starts = _starts(kernel, probe, keys, params)
-        if kernel.learned and kernel.learned["shapes"] != probe.space.layout.shapes:
+        space = probe.space
+        if kernel.learned and kernel.learned["shapes"] != space.layout.shapes:
             kernel.learned = None
-        kernel.wiring = probe.space.wiring = (
-            kernel.learned["wiring"] if kernel.learned else find_wiring(probe)
-        )
-        windows = Windows(kernel, probe, chains, request.num_warmup)
-        return windows, windows.first_states(starts, keys)
+        learned = kernel.learned
+        wiring = wiring_from(learned["wiring"]) if learned else find_wiring(probe)
+        kernel.wiring = space.wiring = wiring
+        transform = transform_from(learned["transform"]) if learned else None
+        most, depth = request.num_warmup, kernel.depths[0]
+        budget = Allowance(chains, space.layout.size, most, depth, kernel.target)
+        first = adaptation.init(probe, budget, starts, transform)
+        states = [_first_state(probe, *each) for each in zip(first, keys, strict=True)]
+        return _pooling(probe, budget, bool(learned), bool(request.batch_size)), states
+
+    def other(state: ChainState) -> Sampler | None:
+        if not state.adapt_state.mm_state.transform.centring.in_use().conditional:
+            return None
+        return request.sampler(state, kernel.conditional_twin())
 
     def sampler(state: ChainState) -> Sampler:
-        windows = begin()[0]
-        pooling = windows.pooling(bool(request.batch_size)) if windows else None
-        return dataclasses.replace(request.sampler(state), pooling=pooling)
+        return dataclasses.replace(request.sampler(state), pooling=begin()[0], other=other)
 
     each = [lambda i=i: begin()[1][i] for i in range(chains)]
     return Setup(
@@ -61,6 +74,49 @@ def tuned_setup(request: Request) -> Setup:
         inputs=(arguments.args, arguments.kwargs),
         parallel=request.method == "parallel",
     )
+
+
+def _pooling(probe: Probe, budget: Allowance, is_warm: bool, is_batched: bool) -> Pooling:
+    def meet(states: list[HMCState]) -> list[HMCState]:
+        with np.errstate(all="ignore"):
+            chains = adaptation.update(probe, budget, list(map(_chain_of, states)), is_warm)
+        return [_with_chain(probe, *each) for each in zip(states, chains, strict=True)]
+
+    def update(states: list[HMCState]) -> list[HMCState]:
+        return [stack(meet(unstack(states[0], budget.chains)))] if is_batched else meet(states)
+
+    def describe(state: HMCState) -> Options:
+        tuning = first_chain(state).adapt_state.mm_state
+        return words.attributes(probe.space, tuning, latest_rows(state))
+
+    def window(state: HMCState) -> WarmupWindow:
+        return jax.tree.map(lambda x: int(np.ravel(x)[0]), state.adapt_state.mm_state.window)
+
+    return Pooling(lambda s: window(s).pause, lambda s: window(s).end, update, describe)
+
+
+def _chain_of(state: HMCState) -> TunedChain:
+    own = state.adapt_state.mm_state
+    # The rows are the bulk of it, and only a few of them are read.
+    tuning = cast(own._replace(rows=None), np.dtype(float))._replace(rows=np.asarray(own.rows))
+    potential, step = float(state.potential_energy), float(state.adapt_state.step_size)
+    return TunedChain(_flat(state.z), potential, _flat(state.z_grad), step, tuning)
+
+
+def _first_state(probe: Probe, chain: TunedChain, key: jax.Array) -> HMCState:
+    x, potential, slope, step, tuning = cast(chain, probe.dtype)
+    unflatten = probe.space.unflatten
+    return first_state(unflatten(x), potential, unflatten(slope), step, tuning, key)
+
+
+def _with_chain(probe: Probe, state: HMCState, chain: TunedChain) -> HMCState:
+    new = _first_state(probe, chain, state.rng_key)
+    changed = ("z", "z_grad", "potential_energy", "adapt_state")
+    return state._replace(**{name: getattr(new, name) for name in changed})
+
+
+def _flat(position: PyTree) -> np.ndarray:
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(position)], dtype=float)
 
 
 def _probe(kernel: TunedHMC, request: Request, given: PyTree) -> Probe:
@@ -74,8 +130,7 @@ def _probe(kernel: TunedHMC, request: Request, given: PyTree) -> Probe:
     dtype = np.dtype(jnp.result_type(float, *jax.tree.leaves(like)))
     if not sum(map(np.size, jax.tree.leaves(like))):
         raise ValueError("The model has no continuous latent site, so there is nothing to tune.")
-    forward = private.kernel_settings(kernel)["forward_mode_differentiation"]
-    return Probe(kernel.space(args, kwargs, like), dtype, forward)
+    return Probe(kernel.space(args, kwargs, like), dtype, kernel.is_forward)
 
 
 def _starts(kernel: TunedHMC, probe: Probe, keys: list[Any], params: list[PyTree]) -> list[Any]:
@@ -90,14 +145,11 @@ def _starts(kernel: TunedHMC, probe: Probe, keys: list[Any], params: list[PyTree
             unconstrain(model.run(strategy, jax.random.key(seed, impl="unsafe_rbg")))
         )
 
-    def flat(position: PyTree) -> np.ndarray:
-        return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(position)], dtype=float)
-
     def attempt(rng: np.random.Generator, given: PyTree, number: int) -> np.ndarray:
         if given is not None:
-            return flat(given)
+            return _flat(given)
         if kernel.model is None:
-            return flat(kernel.start) + rng.uniform(-2, 2, size) * 0.8**number
+            return _flat(kernel.start) + rng.uniform(-2, 2, size) * 0.8**number
         if strategy is init_to_uniform:
             return rng.uniform(-2, 2, size)
         return np.asarray(drawn(rng.integers(2**31, dtype=np.int32)), float)
