@@ -53,6 +53,7 @@ def main():
         right[name] = case.is_answered_by(report) if name in FAULTY else not report.findings
         found = (" ".join([finding.kind, *finding.sites[:1]]) for finding in report.findings)
         markdown(name, "yes" if right[name] else "no", ", ".join(found))
+        jax.clear_caches()
     for label, cases in {"faulty": FAULTY, "sound": SOUND}.items():
         own = [right[name] for name in cases if name in right]
         print(f"\nOf {len(own)} {label} models, {sum(own)} got the right answer.")
