@@ -17,7 +17,9 @@ _FEWEST = 10
 
 
 def detect(evidence: Evidence) -> Outcome:
-    if not (evidence.is_strained or evidence.is_costly):
+    # A tuned run has dealt with them, unless it is strained.
+    is_slow = evidence.is_costly and not evidence.run.is_tuned
+    if not (evidence.is_strained or is_slow):
         return PASSED
     posterior, target = evidence.posterior, evidence.model.target
     for site in target.structure.latent:
