@@ -57,18 +57,9 @@ def test_the_printed_cure_of_a_funnel_runs_and_is_not_undone(name):
     )
 
 
-@pytest.mark.parametrize(
-    ("name", "words"),
-    [
-        ("non-centred walk", "GaussianRandomWalk"),
-        ("well-measured groups", "Centre it"),
-        ("detectors", 'only the product of "source" and "response"'),
-        ("factors", "lower triangular"),
-    ],
-)
-def test_a_cure_that_needs_a_rewrite_is_named_and_no_dense_mass_is_promised(name, words):
-    _, report = examined(name)
-    assert words in report.findings[0].message
+def test_strong_data_are_told_to_centre_and_are_promised_no_dense_mass():
+    _, report = examined("well-measured groups")
+    assert "Centre it" in report.findings[0].message
     assert not any(finding.fix or finding.reparam for finding in report.findings)
 
 

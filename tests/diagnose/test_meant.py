@@ -13,7 +13,7 @@ from numpyro.infer import NUTS
 
 import leapwatch as lw
 from leapwatch._inspection.target import Target
-from tests.models import later
+from tests.models import later, noise
 from tests.models.detectors import found_at
 from tests.models.diagnose import Case
 from tests.models.meant import CASES
@@ -44,20 +44,16 @@ def test_check_names_the_cause_and_its_cure(name, words):
     assert "jnp.where" not in text(report)
 
 
-@pytest.mark.parametrize(
-    ("name", "words"),
-    [
-        ("line_far_from_zero", "probably not the model that you meant"),
-        ("ordinal_with_a_shift", 'only the difference "shift" − "cuts"'),
-        ("as_many_effects_as_rows", "only the sum of the variances"),
-        ("no_overdispersion", '"phi" has run off'),
-        ("correlated_effects", "tune=True"),
-    ],
-)
-def test_diagnose_puts_the_cause_first(name, words):
-    _, report = examined(name, chains=2, draws=500)
-    assert words in text(report)
-    assert not text(report).startswith("The draws can be trusted") or "ordinal" in name
+def test_a_prior_that_rules_out_the_fit_opens_the_report():
+    _, report = examined("line_far_from_zero", chains=2, draws=500)
+    assert text(report).startswith("This is probably not the model that you meant")
+
+
+def test_a_parameter_that_has_run_off_into_rounding_noise_is_named():
+    target = Target(CASES["no_overdispersion"].model, (), {})
+    finding, *_ = found_at(target, np.array([2.5, 0.4, 16]) + 0.01 * noise(0, 8, 3))
+    assert (finding.kind, finding.sites[0]) == ("precision", "phi")
+    assert '"phi" has run off' in finding.message
 
 
 @pytest.mark.filterwarnings("ignore:Continuous inference poorly handles")

@@ -10,15 +10,17 @@ import numpyro.distributions as dist
 import pytest
 from numpyro import sample
 
-from leapwatch._findings.draws import funnel
+from leapwatch._findings.draws import correlation, funnel
 from leapwatch._findings.evidence import Evidence
 from leapwatch._findings.model.repeated_rows import repeated_rows
 from leapwatch._findings.outcome import PASSED, Failed, NotRun
 from leapwatch._findings.shape import (
+    centred,
     latent_normal,
     missed_mode,
     non_centred,
     prior_conflict,
+    shared_variance,
     symmetry,
 )
 from leapwatch._inspection.target import Target
@@ -26,6 +28,8 @@ from leapwatch._report.phrasebook import Draft, Phrasebook
 from leapwatch._report.report import Kind
 from tests.models import noise
 from tests.models.detectors import diagnosis_of, evidence_of, found_at
+from tests.models.diagnose import FAULTY
+from tests.models.meant import CASES
 
 SHAPE = (4, 300)
 FLAT = dist.ImproperUniform(dist.constraints.real, (), ())
@@ -205,3 +209,50 @@ def test_a_proper_posterior_is_not_called_improper_from_chains_that_are_lost(log
 
     found = found_at(Target(model, (), {}), np.array([[log_spread]]))
     assert "improper" not in [finding.kind for finding in found]
+
+
+def scattered(case):
+    """Draws that ignore the data, and so look tied wherever the data pin something down."""
+    shapes = Target(case.model, (), {}).layout.shapes
+    x = {site: 0.5 * noise(i, 2, 100, *shape) for i, (site, shape) in enumerate(shapes.items())}
+    return evidence_of(case.model, x, diverging=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "detector", "words"),
+    [
+        ("non-centred walk", non_centred, "GaussianRandomWalk"),
+        ("detectors", symmetry, 'only the product of "source" and "response"'),
+        ("factors", symmetry, "lower triangular"),
+        ("as_many_effects_as_rows", shared_variance, "only the sum of the variances"),
+    ],
+)
+def test_a_cure_that_needs_a_rewrite_is_named(name, detector, words):
+    case = (FAULTY | CASES)[name]
+    outcome = detector.detect(scattered(case))
+    assert case.is_answered_by(outcome)
+    assert words in message_of(outcome)
+    assert not (outcome.findings[0].fix)
+    assert not (outcome.findings[0].reparam)
+
+
+def test_correlated_effects_that_no_one_centring_suits_are_left_to_tuning():
+    case = CASES["correlated_effects"]
+    evidence = scattered(case)
+    evidence.funnel = None
+    outcome = centred.detect(evidence)
+    assert case.is_answered_by(outcome)
+    assert "tune=True" in message_of(outcome)
+
+
+def test_a_ridge_of_cutpoints_and_an_intercept_is_called_a_difference():
+    case, rng = CASES["ordinal_with_a_shift"], np.random.default_rng(0)
+    shift = rng.normal(0, 7, SHAPE)
+    cuts = np.array([-1.5, 0.1, -0.1, 0.2]) + rng.normal(0, 0.1, (*SHAPE, 4))
+    cuts[..., 0] += shift
+    x = {"cuts": cuts, "shift": shift, "slope": rng.normal(0.9, 0.1, SHAPE)}
+    evidence = evidence_of(case.model, x)
+    evidence.cost_per_draw = None
+    outcome = correlation.detect(evidence)
+    assert case.is_answered_by(outcome)
+    assert 'only the difference "shift" − "cuts"' in message_of(outcome)

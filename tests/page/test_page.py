@@ -103,7 +103,7 @@ def test_every_kind_of_finding_is_drawn_whatever_it_names(kind):
         drawn = picture(run, lw.Finding(kind, "", sites, index))
         if sites[0] == "theta":
             about_the_code = ("compile", "slow-backward", "slow-operation", "repeated-rows")
-    assert bool(drawn) == (kind not in about_the_code)
+            assert bool(drawn) == (kind not in about_the_code)
         plt.close("all")
 
 
