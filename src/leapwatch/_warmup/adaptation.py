@@ -39,6 +39,8 @@ _KEPT_DRAWS, _MOST_LOGGED = 320, 64
 _WARM_WINDOWS = 3
 # A trial that diverges cuts the step by this, and so do two divergences in the windows before it.
 _CUT = 0.7
+# With this much bend, so does a divergence at a longer step: the tails will bring it back.
+_SHARP_BEND = 0.7
 # After this many windows in which no chain moved, centring is given up.
 _MOST_SETBACKS = 3
 # A chain's position must survive a new transform's rounding to within this much potential.
@@ -219,8 +221,11 @@ def _trial_steps(
     diverged = np.sum(recent.diverging * (recent.step < steps[:, None] / np.sqrt(_CUT)))
     centring = chains[0].tuning.transform.centring
     v, slope = _standard(chains, *probe.each_from_model(centring, last.rows.x, last.rows.slope))
-    steps = steps * _CUT ** (min(diverged, 2) / 2)
-    return safe_steps(steps, budget.target, bend_of(v[kept], slope[kept]), budget.size)
+    bend = bend_of(v[kept], slope[kept])
+    steps = safe_steps(steps * _CUT ** (min(diverged, 2) / 2), budget.target, bend, budget.size)
+    if bend > _SHARP_BEND and recent.diverging.any() and not diverged:
+        steps = safe_steps(_CUT * steps, budget.target, bend, budget.size)
+    return steps
 
 
 def _step_back(
