@@ -61,7 +61,7 @@ def test_a_stored_run_gives_its_draws_and_can_be_examined_and_run_again(archive)
     assert load(archive, "blackjax").get_samples().tolist() == wanted["blackjax"]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_tuning_keeps_its_change_of_variables_and_names_no_private_module(version):
     stored = (STORED / f"tuned_format_{version}.pkl").read_bytes()
     tuned = pickle.loads(stored)

@@ -12,7 +12,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, TypeVar
 
-PICKLE_FORMAT = 2
+PICKLE_FORMAT = 3
 
 # The tags, which are class names, by the module that holds the class.
 _CLASSES = {

@@ -1,5 +1,6 @@
-"""Tuned runs that were stored before warmup had trials still go on."""
+"""Tuned runs that were stored, before warmup had trials or since, still go on."""
 
+import lzma
 import pickle
 import tarfile
 
@@ -48,9 +49,14 @@ def test_a_stored_checkpoint_goes_on_from_where_it_stopped(folder, name, done):
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="it cannot load a later JAX's keys")
-def test_a_pickled_warmup_goes_on_to_sample_through_its_transform(folder):
-    mcmc = pickle.loads((folder / "warmed_up.pkl").read_bytes())
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_pickled_warmup_goes_on_to_sample_through_its_transform(folder, version):
+    stored = {
+        2: (folder / "warmed_up.pkl").read_bytes(),
+        3: lzma.decompress((STORED / "tuned_warmup_format_3.pkl.xz").read_bytes()),
+    }
+    mcmc = pickle.loads(stored[version])
     mcmc.run(jax.random.key(1))
-    assert lw.to_arviz(mcmc).posterior.attrs["tuning_steps"] == 86
+    assert lw.to_arviz(mcmc).posterior.attrs["tuning_steps"] == {2: 86, 3: 230}[version]
     assert b"leapwatch._" not in pickle.dumps(mcmc)
     assert_right(mcmc)

@@ -26,7 +26,7 @@ from leapwatch._model.translated import DATA_KEYWORD
 from leapwatch._model.trees import host_leaves, is_key
 from leapwatch._types import Array, Message, Options, PyTree
 from leapwatch._warmup.kernel import TunedHMC
-from leapwatch._warmup.stored import as_format_2
+from leapwatch._warmup.stored import as_before_trials
 
 
 def environment() -> dict[str, str]:
@@ -61,7 +61,9 @@ def identify(request: Request, settings: Options) -> tuple[Options, dict[str, Me
             probes[name] = jax.tree.leaves(function(*inputs))
     numbers = numeric_arguments(None, arguments.args, kwargs)
     identity = {
-        "start": None if resume is None else _digest(as_format_2(resume)._replace(rng_key=None)),
+        "start": None
+        if resume is None
+        else _digest(as_before_trials(resume)._replace(rng_key=None)),
         "key": _digest(request.key),
         "data": {name: _plain(arg) for name, arg in named.items()},
         "fields": {label: _digest([x]) for label, x in numbers.items() if "." in label},

@@ -1,4 +1,4 @@
-"""A tuning as the plain data that pickles hold, and as checkpoints of format 2 held it."""
+"""A tuning as the plain data that pickles hold, and as it was before warmup had trials."""
 
 import copyreg
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ from leapwatch._warmup.state import (
 )
 from leapwatch._warmup.wires import BlockWires, EffectWires, LatentWires, Wiring
 
-# What pickle format 2 and checkpoint format 2 lack.
+# What pickles of format 2 lack, and so do the checkpoints of their time.
 _LATER_COUNTS = ("level", "failures", "setbacks", "repeats")
 
 
@@ -128,8 +128,8 @@ def revived(states: PyTree) -> PyTree:
     return jax.tree.map(one, states, is_leaf=lambda node: hasattr(node, "_fields"))
 
 
-def as_format_2(state: ChainState) -> ChainState:
-    """A state with only the parts that a checkpoint of format 2 held, in their order there."""
+def as_before_trials(state: ChainState) -> ChainState:
+    """A state with only the parts that an early checkpoint held, in their order there."""
     if not isinstance(own := _memory(state), Tuning):
         return state
     plain = plain_tuning(own)
@@ -139,8 +139,8 @@ def as_format_2(state: ChainState) -> ChainState:
 
 
 def current_leaves(states: list[ChainState], leaves: list[np.ndarray]) -> list[np.ndarray]:
-    """A checkpoint's leaves for states like these. Those of format 2 gain what they lack."""
-    then, structure = jax.tree.flatten([as_format_2(state) for state in states])
+    """A checkpoint's leaves for states like these. Those of an early one gain what they lack."""
+    then, structure = jax.tree.flatten([as_before_trials(state) for state in states])
     if not isinstance(_memory(states[0]), Tuning) or len(then) != len(leaves):
         return leaves
     return host_leaves(revived(jax.tree.unflatten(structure, leaves)))
