@@ -325,6 +325,11 @@ def _score(probe: Probe, chains: list[TunedChain], seen: Seen) -> float:
 
 def _is_beaten(probe: Probe, chains: list[TunedChain], seen: Seen, learning: Learning) -> bool:
     """A later level that passes may still cost far more than an earlier one that nearly did."""
+    # An exact map reaches a funnel's neck. The earlier level looked cheap because it never did,
+    # and a chain that is in there now could not move under it.
+    latent = probe.space.wiring.latent
+    if learning.level == Level.CONDITIONAL and latent and latent.is_normal:
+        return False
     is_later = Level.CENTRED < learning.level < Level.BEST
     best = float(chains[0].tuning.best.score)
     return is_later and _score(probe, chains, seen) > _WORTH_OF_TRUST * best
