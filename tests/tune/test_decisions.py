@@ -1,14 +1,12 @@
 """What warmup decides and says, from arrays alone."""
 
-from types import SimpleNamespace as Parts
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leapwatch._driver import history
-from leapwatch._warmup import adaptation, plan, words
+from leapwatch._warmup import plan, words
 from leapwatch._warmup.judge import judge
 from leapwatch._warmup.modes import is_negligible
 from leapwatch._warmup.plan import Allowance, Move
@@ -58,6 +56,11 @@ def test_a_transform_that_keeps_failing_is_left_for_the_next_level_and_the_last_
     assert after_trial(failing, tired) is Move.STEP_BACK
     assert after_trial(failing, tired._replace(level=Level.BEST)) is Move.END
     assert plan.score(failing) > 3 * plan.score(window(60))
+
+
+def test_a_conditional_map_that_passes_is_kept_however_well_an_earlier_trial_seemed_to_do():
+    beaten = [plan.is_beaten(window(60), LATE._replace(level=level), 0.1) for level in Level]
+    assert [level for level in Level if beaten[level]] == [Level.LINEAR, Level.DIAGONAL]
 
 
 def test_a_slow_kernel_is_repeated_but_takes_no_more_gradients_than_one_deepest_tree():
@@ -134,14 +137,3 @@ def test_the_states_of_many_meetings_take_bounded_memory_and_a_lost_one_is_named
     assert sorted(kept.known) == [0, 360, 370, 380, 390]
     with pytest.raises(ValueError, match="before iteration 360 were not kept"):
         kept.state_after(355, None, 0)
-
-
-@pytest.mark.parametrize("is_normal", [True, False])
-def test_an_exact_conditional_map_that_passed_is_kept_whatever_an_earlier_level_scored(
-    is_normal, monkeypatch
-):
-    monkeypatch.setattr(adaptation, "_score", lambda *_: 1e6)
-    probe = Parts(space=Parts(wiring=Parts(latent=Parts(is_normal=is_normal))))
-    chains = [Parts(tuning=Parts(best=Parts(score=1.0)))]
-    learning = LATE._replace(level=Level.CONDITIONAL)
-    assert adaptation._is_beaten(probe, chains, window(60), learning) is not is_normal

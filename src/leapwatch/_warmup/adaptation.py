@@ -113,7 +113,7 @@ def update(
     chains = _changed(chains, log=log)
 
     if window.is_trial:
-        chains = _keep_best(probe, chains, seen, learning)
+        chains = _keep_best(chains, seen, learning)
         safe = safe_steps(wanted, budget.target, seen.bend, budget.size)
         room = float(np.median(safe / _steps(chains)))
         move = plan.after_trial(seen, learning, log[:logged, -1], room, budget)
@@ -128,7 +128,8 @@ def update(
         move = Move.STEP_BACK
     _log.debug("Warmup's window %s, with %s, showed %s. Next: %s", window, learning, seen, move)
 
-    if move is Move.END and _is_beaten(probe, chains, seen, learning) and done < budget.most:
+    is_beaten = plan.is_beaten(seen, learning, float(shared.best.score))
+    if move is Move.END and is_beaten and done < budget.most:
         move, learning = Move.STEP_BACK, learning._replace(level=int(Level.DIAGONAL))
     if move is Move.END:
         return final(chains, done, plan.repeats(seen, learning, budget, work))
@@ -270,8 +271,9 @@ def _pays(probe: Probe, tuning: Tuning) -> bool:
     if not (latent := probe.space.wiring.latent):
         return False
     most = _MOST_WORK if latent.is_normal else _MOST_WORK_IN_DOUBT
-    is_better = _CONDITIONAL_COST * _conditional_price(probe) < tuning.best.score
+    worth = _WORTH_OF_CERTAINTY if latent.is_normal else _WORTH_OF_TRUST
     plain, conditional = probe.conditional_work
+    is_better = _CONDITIONAL_COST * max(conditional / plain / worth, 1) < tuning.best.score
     return is_better and conditional < min(most, plain * plan.MOST_DRAW_WORK / _CONDITIONAL_COST)
 
 
@@ -281,13 +283,6 @@ def _work(probe: Probe, transform: Transform) -> float:
         return 1.0
     plain, conditional = probe.conditional_work
     return conditional / plain
-
-
-def _conditional_price(probe: Probe) -> float:
-    """How many plain gradients one through the conditional map counts as, in a score."""
-    latent, (plain, conditional) = probe.space.wiring.latent, probe.conditional_work
-    worth = _WORTH_OF_CERTAINTY if latent and latent.is_normal else _WORTH_OF_TRUST
-    return max(conditional / plain / worth, 1)
 
 
 def _recover(
@@ -304,10 +299,8 @@ def _recover(
     return _with_steps(chains, steps), learning, plan.learning_window(0, done, budget)
 
 
-def _keep_best(
-    probe: Probe, chains: list[TunedChain], seen: Seen, learning: Learning
-) -> list[TunedChain]:
-    score = _score(probe, chains, seen)
+def _keep_best(chains: list[TunedChain], seen: Seen, learning: Learning) -> list[TunedChain]:
+    score = plan.score(seen)
     if learning.level == Level.BEST or not score < chains[0].tuning.best.score:
         return chains
     return [
@@ -316,23 +309,6 @@ def _keep_best(
         )
         for chain in chains
     ]
-
-
-def _score(probe: Probe, chains: list[TunedChain], seen: Seen) -> float:
-    is_conditional = chains[0].tuning.transform.centring.in_use().conditional
-    return plan.score(seen) * (_conditional_price(probe) if is_conditional else 1)
-
-
-def _is_beaten(probe: Probe, chains: list[TunedChain], seen: Seen, learning: Learning) -> bool:
-    """A later level that passes may still cost far more than an earlier one that nearly did."""
-    # An exact map reaches a funnel's neck. The earlier level looked cheap because it never did,
-    # and a chain that is in there now could not move under it.
-    latent = probe.space.wiring.latent
-    if learning.level == Level.CONDITIONAL and latent and latent.is_normal:
-        return False
-    is_later = Level.CENTRED < learning.level < Level.BEST
-    best = float(chains[0].tuning.best.score)
-    return is_later and _score(probe, chains, seen) > _WORTH_OF_TRUST * best
 
 
 def _out_of_time(
@@ -344,7 +320,7 @@ def _out_of_time(
     wanted: np.ndarray,
 ) -> list[TunedChain]:
     best = chains[0].tuning.best.score
-    if best < np.inf and best < _score(probe, chains, last.seen):
+    if best < np.inf and best < plan.score(last.seen):
         return _at_best(probe, chains)
     if window.is_trial:
         wanted = np.minimum(wanted, _steps(chains))

@@ -48,6 +48,8 @@ _PER_PERCENT = 2
 _MOST_FAILURES = 2
 # A level is given up if one of its long windows costs this many times the best score.
 _HOPELESS = 2
+# One that passes its trial is still given up at this many times.
+_BEATEN = 5
 # The draws that a new level needs.
 _LEVEL_DRAWS = 500
 
@@ -160,6 +162,14 @@ def score(seen: Seen) -> float:
     # A short trial cannot show how slow a chain is, so it gets no benefit of the doubt.
     efficiency = seen.efficiency * min(seen.draws / LONG_TRIAL, 1)
     return seen.steps / efficiency * diverging
+
+
+def is_beaten(seen: Seen, learning: Learning, best: float) -> bool:
+    """A simpler level that passes may still cost far more than an earlier one that nearly did.
+
+    The conditional map is never given up so. It reaches necks that an earlier trial did not see.
+    """
+    return learning.level in (Level.LINEAR, Level.DIAGONAL) and score(seen) > _BEATEN * best
 
 
 def next_stage(learning: Learning, seen: Seen) -> int:
