@@ -156,6 +156,17 @@ def test_two_modes_stay_in_sight_after_tuning_and_on_other_data():
         assert "separate modes" in report.findings[0].message
 
 
+def test_tune_reports_a_mode_that_its_chains_missed():
+    def model():
+        x = numpyro.sample("x", dist.ImproperUniform(dist.constraints.real, (), (2,)))
+        other = 40 - jnp.sum(x**2) / 0.02
+        numpyro.factor("modes", jnp.logaddexp(-jnp.sum((x - 1.2) ** 2) / 2e-4, other))
+
+    start = numpyro.infer.init_to_value(values={"x": jnp.full(2, 1.2)})
+    [finding] = lw.tune(NUTS(model, init_strategy=start), KEY, progress_bar=False).findings
+    assert "No chain has reached a mode" in finding.message
+
+
 @pytest.mark.parametrize("depth", [30, 500])
 def test_a_chain_stranded_far_below_the_others_is_restarted_and_that_is_said(depth):
     def pit(x):

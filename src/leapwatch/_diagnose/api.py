@@ -42,9 +42,12 @@ def diagnose(source: object, *, model: object = None, progress_bar: bool = True)
 
 
 def read_and_diagnose(
-    source: object, progress_bar: bool, given: object = None
+    source: object, progress_bar: bool, given: object = None, ignoring: Sequence[str] = ()
 ) -> tuple[Record, Report]:
-    """The report with the record that it is about, since a checkpoint grows between readings."""
+    """The report with the record that it is about, since a checkpoint grows between readings.
+
+    ``ignoring`` names the detectors whose outcomes are left out.
+    """
     from leapwatch._check.api import expecting_bad_numbers
     from leapwatch._diagnose.given_model import with_model
     from leapwatch._diagnose.outlook import Outlook
@@ -87,7 +90,8 @@ def read_and_diagnose(
                 latest = dataclasses.replace(recent[0], flat_order=run.flat_order)
                 inspection = evidence.model if evidence.has_model else None
                 outcomes = with_latest(outcomes, Provisional(latest, recent[1], inspection))
-            found = resolve(outcomes, run.words)
+            heeded = {row: outcome for row, outcome in outcomes.items() if row.name not in ignoring}
+            found = resolve(heeded, run.words)
             bar.stage("finding the bottleneck")
             report = write_report(evidence, found, model, Outlook.of(record, run))
     if state is not None:

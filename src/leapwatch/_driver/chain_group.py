@@ -154,9 +154,10 @@ class ChainGroup:
         except Exception as error:
             return f"{note} Reading the last position raised {type(error).__name__} too."
         sites = sorted(draw, key=lambda site: draw[site].size)[:_SITES_SHOWN]
-        values = ", ".join(f"{site} = {figures(draw[site])}" for site in sites)
-        note += f" The last position was {values}{', ...' * (len(draw) > len(sites))}."
-        return printable(note)
+        values = [f"{site} = {figures(draw[site])}" for site in sites]
+        if len(draw) > len(sites):
+            values.append("...")
+        return printable(f"{note} The last position was {', '.join(values)}.")
 
     def adaptation(self) -> list[Groups]:
         """The inverse mass matrix of each of these chains, as it is now."""

@@ -97,7 +97,9 @@ def tune(
 
 
 def _result(given: Any, mcmc: MCMC, progress_bar: bool) -> Tuned:
-    record, report = read_and_diagnose(mcmc, progress_bar)
+    # So short a run is not meant to reach the ESS and R-hat that a verdict needs.
+    ignoring = ("chains disagree", "too few draws")
+    record, report = read_and_diagnose(mcmc, progress_bar, ignoring=ignoring)
     if fault := next((f for f in report.findings if f.kind in _BAD_NUMBERS), None):
         raise ValueError(f"{_REFUSAL}{fault}")
     state, request = state_of(mcmc), request_of(mcmc)
@@ -155,12 +157,10 @@ def _result(given: Any, mcmc: MCMC, progress_bar: bool) -> Tuned:
         f"Tuning took {duration(sum(stage_seconds(mcmc.timing).values()))} and "
         f"{counted(gradients, 'gradient')}."
     ]
-    summary += [f"It was cut short: {mcmc.stop_reason}."] * bool(mcmc.stop_reason)
-    summary += ["Nothing beat the kernel given."] * (kernel is given)
-    # So short a run is not meant to reach the ESS that a verdict needs.
-    findings = tuple(
-        f for f in report.findings if f.kind != Kind.POOR_MIXING or "modes" in f.message
-    )
+    if mcmc.stop_reason:
+        summary.append(f"It was cut short: {mcmc.stop_reason}.")
+    if kernel is given:
+        summary.append("Nothing beat the kernel given.")
     return Tuned(
-        kernel, changes, findings, tuple(trials), gradients, mcmc.stop_reason, tuple(summary)
+        kernel, changes, report.findings, tuple(trials), gradients, mcmc.stop_reason, tuple(summary)
     )

@@ -77,5 +77,5 @@ def _row(tried: Tried) -> tuple[str, ...]:
         rounded(tried.gradients / tried.ess),
         duration(tried.seconds / tried.ess) if tried.seconds else "",
         f"{tried.divergences:,}",
-        "kept" * tried.kept,
+        "kept" if tried.kept else "",
     )
