@@ -157,7 +157,8 @@ def test_without_its_comments_a_file_lacks_only_what_they_held(ridge):
         edit(file, lambda s: b"".join(x for x in s.splitlines(True) if not x.startswith(b"#")))
     report = lw.diagnose(ridge)
     assert kinds(report) == ["correlation"]
-    assert "time (not recorded); the mass matrix (not recorded); the limit on tree" in text(report)
+    for lacking in ("time", "the mass matrix", "the limit on tree depth"):
+        assert f"{lacking} (not recorded)" in text(report)
 
 
 def test_files_that_are_being_written_give_the_draws_that_all_have(ridge):
