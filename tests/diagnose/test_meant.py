@@ -76,6 +76,21 @@ def test_a_mode_that_no_chain_found_is_sought_and_counts_only_if_it_has_mass(hei
     assert ("No chain has reached a mode" in text(report)) != trusted
 
 
+def test_a_path_that_rounds_ordered_values_into_one_is_not_blamed_on_the_model():
+    def model():
+        loc = numpyro.sample("loc", dist.ImproperUniform(dist.constraints.ordered_vector, (), (2,)))
+        numpyro.factor("prior", dist.Normal(3, 1).log_prob(loc).sum())
+
+    target = Target(model, (), {})
+    assert target.is_rounded_off_support(np.array([3, -30], np.float32))
+    assert not target.is_rounded_off_support(np.array([3, -3], np.float32))
+
+    kernel = NUTS(model, step_size=8.0, adapt_step_size=False)
+    mcmc = lw.MCMC(kernel, num_warmup=0, num_samples=200, progress_bar=False)
+    mcmc.run(KEY, init_params={"loc": jnp.array([3.0, 0.5])})
+    assert "nonfinite-value" not in kinds(lw.diagnose(mcmc))
+
+
 def test_chains_that_never_arrive_are_told_so_early_in_warmup():
     reached = [0, 0]
 

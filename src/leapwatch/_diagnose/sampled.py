@@ -84,10 +84,17 @@ class SampledDensity:
         failures = self._replayed(run)
         if self._model is None:
             return Evidence(run, None, failures, self._as_moved(run))
+        failures = list(map(self._excusing_rounding, failures))
         points = [*self._draws(run), *(f.position for f in failures if f.nonfinite)]
         strategy = self._mcmc and self._mcmc.sampler.model and self._settings.get("init_strategy")
         inspection = Inspection(self._target, list(map(self._flat, points)), strategy or None)
         return Evidence(run, inspection, failures, self._as_moved(run))
+
+    def _excusing_rounding(self, failure: Failure) -> Failure:
+        """A path that flies out until a transform rounds is no fault of the model's."""
+        if failure.nonfinite and self._target.is_rounded_off_support(self._flat(failure.position)):
+            return replace(failure, nonfinite=False)
+        return failure
 
     def _flat(self, position: Position) -> np.ndarray:
         return np.concatenate([np.ravel(position[site]) for site in self._target.layout.shapes])

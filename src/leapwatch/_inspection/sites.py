@@ -68,6 +68,11 @@ def outside_support(site: Message) -> Flags:
     return _outside(elementwise(site["fn"]), site["value"]) if site["is_observed"] else False
 
 
+def is_off_support(latent: Message) -> jax.Array:
+    value = latent["value"]
+    return jnp.isfinite(value).all() & ~jnp.all(latent["fn"].support(value))
+
+
 def checked_parameters(site: Message) -> dict[str, Any]:
     """The tests that NumPyro's validation applies, which it skips on traced values."""
     checked = {}

@@ -92,6 +92,20 @@ class Target(Model):
         """Each site's log-density by element, in the order of `term_names`."""
         return [sites.term(site) for site in self.sites_at(position).values()]
 
+    def is_rounded_off_support(self, position: np.ndarray) -> bool:
+        """Whether a latent value left its support, as ordered values do when they round to one."""
+        return any(self._off_support(position))
+
+    @cached_property
+    def _off_support(self) -> Program:
+        def flags(position: jax.Array) -> list[jax.Array]:
+            found = self.sites_at(position)
+            return [
+                sites.is_off_support(found[name]) for name in found if name in self.layout.shapes
+            ]
+
+        return self.compile(flags)
+
     def is_rejected_at(self, position: np.ndarray) -> bool:
         """Whether NumPyro raises there in the untraced run with which it starts."""
         try:
