@@ -119,14 +119,14 @@ def _code_or_sampler(run: Run, model: SampledDensity | None, only_with_cure: boo
         sampler = _SAMPLER_SECONDS + _SECONDS_PER_COLUMN * run.layout.size
         own = paid.seconds - sampler - _SECONDS_PER_MATRIX_ENTRY * entries
         fact = f"Each evaluation takes {paid}"
-    if own < max(_COSTLY_GRADIENT, _MODEL_SHARE * paid.seconds):
+    is_costly = own >= max(_COSTLY_GRADIENT, _MODEL_SHARE * paid.seconds)
+    # Waiting for a core lowers the model's share, but its rows repeat all the same.
+    finding = model.repeated_rows() if model and (is_costly or own > _WASTEFUL_GRADIENT) else None
+    if not (is_costly or finding):
         if not timed:
             return Blame(None, f"{fact}; much of that may be the sampler's own work.")
         rest = "The rest was not measured: it holds the sampler's work, and any wait for a core."
         return Blame(None, f"{fact}. {rest}")
-    finding = None
-    if model:
-        finding = model.repeated_rows()
     if timed and not finding:
         rows = timed.operations(alone)
         if not only_with_cure or (rows and rows[0].advice):
