@@ -3,20 +3,19 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import numpy as np
-
 if TYPE_CHECKING:
     from jax import Array as _JaxArray
+    from numpy import ndarray as _NumpyArray
 else:
-    # The bar also serves PyMC's samplers, which should not wait for JAX's import.
-    _JaxArray = Any
+    # A watched program may set these libraries' environment variables before it imports them.
+    _JaxArray = _NumpyArray = Any
 
-Array: TypeAlias = _JaxArray | np.ndarray
+Array: TypeAlias = _JaxArray | _NumpyArray
 Index: TypeAlias = tuple[int, ...]
 # Unconstrained values, by site.
 Position: TypeAlias = Mapping[str, Array]
 # Arrays by group ("draws", "positions", "gradients", "stats", "extra") and then by name.
-Groups: TypeAlias = dict[str, dict[str, np.ndarray]]
+Groups: TypeAlias = dict[str, dict[str, _NumpyArray]]
 # The same, while they are being traced.
 TracedGroups: TypeAlias = dict[str, dict[str, _JaxArray]]
 

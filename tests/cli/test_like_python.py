@@ -177,7 +177,7 @@ def both(tmp_path):
         py_compile.compile(app / "main.py", tmp_path / "main.pyc", quiet=2)
         plain = outcome(*start.split())
         *watched, stderr = outcome("-m", "leapwatch", "run", *start.split())
-        theirs = [line for line in stderr if not line.startswith("leapwatch: no NumPyro run")]
+        theirs = [line for line in stderr if not line.startswith("leapwatch: no run of")]
         assert (*watched, theirs) == plain
         is_killed = plain[0] == -signal.SIGTERM
         assert len(stderr) - len(theirs) == (0 if is_killed else 1)
