@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import leapwatch as lw
 from leapwatch._compat.arviz import groups_of, make_trace
+from tests.models import noise
 from tests.models.traces import CALM, hierarchy, kinds, normal, ridge, slow, text, timing, trace
 
 SHAPE = (4, 300)
@@ -244,6 +245,15 @@ def test_chains_in_separate_modes_are_not_a_ridge():
     (finding,) = lw.diagnose(trace(x, g, mass={"x": np.ones((4, 2))})).findings
     assert finding.kind == "poor-mixing"
     assert "separate modes" in finding.message
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_modes_are_told_by_where_they_lie_though_their_widths_differ_too(seed):
+    side, x = noise(seed, *SHAPE), noise(seed + 4, *SHAPE, 40)
+    side[:2] += 40
+    x[:2] /= 200
+    (finding,) = lw.diagnose(trace({"side": side, "x": x}, stats=CALM)).findings
+    assert 'separate modes of "side"' in finding.message
 
 
 def test_the_depth_limit_is_reported_only_where_nothing_explains_it():

@@ -47,7 +47,8 @@ def find_modes(run: Run, mixing: Mixing) -> Modes | None:
     if trapped.any():
         column = int(apart[np.argmax((np.abs(means - means[best]) / sds[best])[trapped].min(0))])
     else:
-        column = int(apart[np.argmax(mixing.rhat[apart])])
+        # R-hat would not do: it is as high where the chains differ only in their widths.
+        column = int(apart[np.argmax(np.ptp(means, axis=0) / sds.mean(0))])
         own, width = run.of_x.means[:, column], np.sqrt(run.of_x.variances[:, column])
         steady = (run.x[..., column] - own[:, None]) / np.where(width > 0, width, 1)[:, None]
         overlap = np.ptp(own) <= 2 * width.mean()

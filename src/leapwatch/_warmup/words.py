@@ -204,7 +204,7 @@ def _straightened(linear: LinearMap, layout: Layout) -> Iterator[str]:
     where = f"mostly in {quoted(sites)}" if is_named else "over many sites"
     yield (
         f"Straighten {counted(int(notable.sum()), 'correlated direction')}, {where}. By hand: "
-        "centre the predictors, make effects sum to zero, or use dense_mass=True."
+        "use dense_mass=True."
     )
 
 
