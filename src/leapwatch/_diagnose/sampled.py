@@ -87,17 +87,18 @@ class SampledDensity:
         failures = list(map(self._excusing_rounding, failures))
         points = [*self._draws(run), *(f.position for f in failures if f.nonfinite)]
         strategy = self._mcmc and self._mcmc.sampler.model and self._settings.get("init_strategy")
-        inspection = Inspection(self._target, list(map(self._flat, points)), strategy or None)
+        positions = list(map(self._target.layout.join, points))
+        inspection = Inspection(self._target, positions, strategy or None)
         return Evidence(run, inspection, failures, self._as_moved(run))
 
     def _excusing_rounding(self, failure: Failure) -> Failure:
         """A path that flies out until a transform rounds is no fault of the model's."""
-        if failure.nonfinite and self._target.is_rounded_off_support(self._flat(failure.position)):
+        target = self._target
+        if failure.nonfinite and target.is_rounded_off_support(
+            target.layout.join(failure.position)
+        ):
             return replace(failure, nonfinite=False)
         return failure
-
-    def _flat(self, position: Position) -> np.ndarray:
-        return np.concatenate([np.ravel(position[site]) for site in self._target.layout.shapes])
 
     def _as_moved(self, run: Run) -> Callable[[Run], Run] | None:
         """For a tuned run that stored every position, the way to its sampler's variables."""
@@ -124,7 +125,7 @@ class SampledDensity:
     def repeated_rows(self) -> Finding | None:
         if self._model is None:
             return None
-        rng, start = np.random.default_rng(0), self._flat(self._position)
+        rng, start = np.random.default_rng(0), self._target.layout.join(self._position)
         return repeated_rows(self._target, list(start + rng.normal(0, 0.1, (3, len(start)))))
 
     def operations(self, whole: Estimate) -> list[OperationCost]:

@@ -40,6 +40,10 @@ class Layout:
     def split(self, flat: Array) -> dict[str, Any]:
         return {site: flat[span].reshape(self.shapes[site]) for site, span in self.spans.items()}
 
+    def join(self, position: Mapping[str, Array]) -> np.ndarray:
+        """The inverse of `split`."""
+        return np.concatenate([np.ravel(position[site]) for site in self.shapes])
+
 
 def spaced(items: Sequence[_T], count: int) -> list[_T]:
     """At most `count` items at even intervals, the first and last among them."""

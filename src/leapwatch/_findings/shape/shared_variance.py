@@ -64,7 +64,7 @@ def _shared(target: Target, position: Position, effects: Sequence[str]) -> Findi
 
     compiled = compile_quickly(covariance)
     # A scale near zero has no effect of any kind, which would pass for a symmetry.
-    flat = np.concatenate([np.ravel(position[site]) for site in layout.shapes])
+    flat = layout.join(position)
     flat[scales] = np.sin(1.0 + np.arange(len(scales))) / 3
     steps = (_STEP * (np.arange(layout.size) == column).astype(flat.dtype) for column in scales)
     slopes = np.array(
