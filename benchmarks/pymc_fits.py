@@ -16,12 +16,13 @@ import tempfile
 import time
 from pathlib import Path
 
+import arviz as az
 import numpy as np
+import xarray as xr
 
 from benchmarks.harness import Table, heading, markdown
 from benchmarks.published import corpus_names, worst_error
 from benchmarks.pymc_program import FORMULAS, cpu_seconds
-from leapwatch._compat.arviz import of_each_column
 
 COMMAND = ("-m", "leapwatch", "run")
 WANTED_ESS = 400
@@ -53,7 +54,8 @@ def columns(draws):
 
 def least_ess(draws):
     every = columns(draws)
-    return float(np.nanmin(of_each_column("ess", every[every.std((1, 2)) > 0])))
+    moving = xr.Dataset({"x": (("column", "chain", "draw"), every[every.std((1, 2)) > 0])})
+    return float(az.ess(moving)["x"].min())
 
 
 def to_wanted_ess(found, ess, clock):

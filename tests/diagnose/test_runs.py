@@ -20,6 +20,8 @@ import leapwatch as lw
 from leapwatch._compat.arviz import groups_of
 from leapwatch._diagnose import bottleneck
 from leapwatch._diagnose import sampled as model_module
+from leapwatch._diagnose.api import read_and_diagnose
+from leapwatch._findings.table import TABLE
 from tests.models.diagnose import FAULTY
 from tests.models.traces import kinds, normal, text, trace
 
@@ -234,12 +236,33 @@ def test_what_is_not_a_run_is_refused(tmp_path):
         lw.diagnose(trace(*normal(np.eye(1))).sel(chain=0))
 
 
-def test_naming_diagnose_imports_no_heavy_library():
-    code = (
-        "import sys, numpyro.infer; before = set(sys.modules)\n"
-        "import leapwatch; leapwatch.diagnose\n"
-        "heavy = {'arviz', 'xarray', 'pandas', 'scipy.stats', 'matplotlib'}\n"
-        "print(sorted(heavy & (set(sys.modules) - before)))"
-    )
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)
-    assert result.stdout.strip() == b"[]"
+SOUND_RUN = """
+import sys, jax, numpy as np, numpyro, numpyro.distributions as dist, numpyro.infer
+before = set(sys.modules)
+import leapwatch as lw
+
+def model():
+    mean = numpyro.sample("mean", dist.Normal(0, 5))
+    numpyro.sample("y", dist.Normal(mean, 1), obs=np.linspace(-1, 1, 50))
+
+mcmc = lw.MCMC(numpyro.infer.NUTS(model), num_warmup=200, num_samples=2000, progress_bar=False)
+mcmc.run(jax.random.key(0))
+events = []
+jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: events.append(event))
+print(lw.diagnose(mcmc).trustworthy, sum("backend_compile" in event for event in events))
+heavy = {"arviz", "xarray", "pandas", "scipy.stats", "matplotlib", "zarr", "h5py"}
+print(*heavy & (set(sys.modules) - before))
+"""
+
+
+def test_a_sound_run_is_judged_with_two_programs_and_no_heavy_import():
+    result = subprocess.run([sys.executable, "-c", SOUND_RUN], capture_output=True, check=True)
+    assert result.stdout.split() == [b"True", b"2"]
+
+
+def test_a_report_is_reused_only_if_it_left_out_the_same_detectors(ridge_run):
+    whole = lw.diagnose(ridge_run)
+    assert lw.diagnose(ridge_run) is whole
+    every = [row.name for row in TABLE]
+    assert kinds(read_and_diagnose(ridge_run, False, ignoring=every)[1]) == []
+    assert kinds(lw.diagnose(ridge_run)) == kinds(whole) != []

@@ -19,7 +19,7 @@ class Effect(Enum):
     BIASED = auto()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Detector:
     """One row of the table: a detector, and how its failure relates to the others'.
 

@@ -4,7 +4,6 @@ The statistics are those of Vehtari et al. (2021), arXiv:1903.08008.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import numpyro.diagnostics
@@ -25,8 +24,6 @@ USUAL_RHAT = 1.01
 # With only so many draws a chain, chains that agree reach this R-hat.
 _ROUGH_DRAWS, ROUGH_RHAT = 500, 1.05
 _TAILS = (0.05, 0.95)
-# By each statistic, so many of the worst columns get ArviZ's own figures.
-_QUOTED = 8
 
 
 @dataclass(frozen=True)
@@ -65,24 +62,12 @@ def measure_mixing(run: Run) -> Mixing:
 
 
 def _measure(run: Run) -> Mixing:
-    """ArviZ takes columns one at a time, which is too slow for many thousands.
-
-    So all are measured in batches, with NumPyro's estimators. Those differ from ArviZ's by 1%
-    or so, and the worst columns, which a report quotes, are measured again to match ``az.summary``.
-    """
+    """The figures of ``az.summary``. ArviZ takes seconds to import, and one column at a time."""
     found = np.tile([[np.inf], [np.inf], [1.0]], run.layout.size)
     for part in batches(run.x):
         if (watched := run.watched[part]).any():
             found[:, part][:, watched] = _in_a_batch(run.x[..., part][..., watched])
     bulk, tail, rhat = found
-    worst = np.unique(np.argsort([bulk, tail, -rhat])[:, :_QUOTED])
-    # ArviZ has no R-hat of one chain, and its tails of a discrete site may be constants.
-    worst = worst[np.isfinite(found[:, worst]).all(0) & ~run.discrete[worst]]
-    if len(worst):
-        x = run.x[..., worst]
-        bulk[worst] = _by_arviz("ess", x, method="bulk")
-        tail[worst] = _by_arviz("ess", x, method="tail", prob=_TAILS)
-        rhat[worst] = _by_arviz("rhat", x) if len(x) > 1 else rhat[worst]
     tail[run.discrete] = np.inf
     still = run.watched & (run.of_x.variances == 0).all(0)
     bulk[still], rhat[still] = 1, np.nan
@@ -123,13 +108,25 @@ def rank_statistics(x: np.ndarray) -> tuple[np.ndarray, ...]:
 
 def normal_scores(values: np.ndarray) -> np.ndarray:
     """The normal quantile of each value's rank in its column, with Blom's offset."""
-    from scipy.stats import rankdata
-
-    return ndtri((rankdata(values, axis=0) - 3 / 8) / (len(values) + 1 / 4))
+    count = len(values)
+    columns = np.ascontiguousarray(values.reshape(count, -1).T)
+    order = np.argsort(columns)
+    ordered = np.take_along_axis(columns, order, axis=1)
+    # Equal values share the mean of their first and last places, which is a multiple of a half.
+    places, differs = np.arange(count), ordered[:, 1:] != ordered[:, :-1]
+    edge = np.ones((len(columns), 1), bool)
+    first = np.maximum.accumulate(np.where(np.hstack([edge, differs]), places, 0), axis=1)
+    ends = np.where(np.hstack([differs, edge]), places, count)
+    last = np.minimum.accumulate(ends[:, ::-1], axis=1)[:, ::-1]
+    ranks = 1 + np.arange(2 * count - 1) / 2
+    scores = np.empty(columns.shape)
+    np.put_along_axis(scores, order, ndtri((ranks - 3 / 8) / (count + 1 / 4))[first + last], axis=1)
+    scores[np.isnan(ordered[:, -1])] = np.nan
+    return scores.T.reshape(values.shape)
 
 
 def rough_mixing(run: Run) -> Mixing:
-    """NumPyro's plain ESS and split R-hat, which are quick enough to take during a run."""
+    """The plain ESS and split R-hat, which are quick enough to take during a run."""
     ess = np.where(run.watched, by_batch(effective_size, run.x), np.inf)
     rhat = np.where(run.watched, by_batch(numpyro.diagnostics.split_gelman_rubin, run.x), 1.0)
     return _with_limits(run, ess, ess, rhat)
@@ -150,19 +147,28 @@ def rhat_by_chance(run: Run, ess: np.ndarray) -> np.ndarray:
 
 def effective_size(values: np.ndarray) -> np.ndarray:
     """The ESS of the mean of each column of an array of shape (chain, draw, column)."""
-    half, total = values.shape[1] // 2, values.shape[0] * values.shape[1]
-    found = numpyro.diagnostics.effective_sample_size(
-        np.concatenate([values[:, :half], values[:, -half:]])
-    )
+    half = values.shape[1] // 2
+    total = 2 * half * values.shape[0]
+    # The transform is quickest along an axis that is contiguous.
+    halves = np.moveaxis(np.concatenate([values[:, :half], values[:, -half:]]), 1, -1)
+    halves = np.ascontiguousarray(halves, float)
+    means, padded = halves.mean(-1, keepdims=True), 2 ** (2 * half - 1).bit_length()
+    power = np.abs(np.fft.rfft(halves - means, padded)) ** 2
+    covariance = np.fft.irfft(power.mean(0), padded)[..., :half] / half
+    within = covariance[..., :1] * half / (half - 1)
+    correlation = 1 - (within - covariance) / (covariance[..., :1] + means.var(0, ddof=1))
     # Draws that alternate can give any figure, even a negative one. Stan has the same cap.
-    most = total * np.log10(total)
-    return np.where(found < 0, most, np.minimum(found, most))
+    return total / np.maximum(_autocorrelation_time(correlation), 1 / np.log10(total))
 
 
-def _by_arviz(statistic: str, values: np.ndarray, **options: Any) -> np.ndarray:
-    # ArviZ takes seconds to import, which a run that is being watched cannot spare.
-    from leapwatch._compat.arviz import of_each_column
-
-    # Each column's draws are made contiguous, since ArviZ takes them one column at a time.
-    columns = np.ascontiguousarray(np.moveaxis(values, 2, 0), float)
-    return of_each_column(statistic, columns, **options)
+def _autocorrelation_time(correlation: np.ndarray) -> np.ndarray:
+    """Geyer's initial monotone sequence over the last axis, cut off as Stan and ArviZ cut it."""
+    count = max((correlation.shape[-1] - 1) // 2, 1)
+    even, odd = (correlation[..., start : 2 * count : 2].copy() for start in (0, 1))
+    even[..., 0] = 1
+    pairs = even + odd
+    is_summed = np.logical_and.accumulate(pairs > 0, axis=-1)
+    is_summed[..., -1] = False
+    summed = np.sum(np.minimum.accumulate(pairs, axis=-1) * is_summed, axis=-1)
+    following = np.take_along_axis(even, is_summed.sum(-1, keepdims=True), axis=-1)[..., 0]
+    return 2 * summed - 1 + np.maximum(following, 0)

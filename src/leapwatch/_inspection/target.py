@@ -1,6 +1,8 @@
 """The model as the checks probe it: a compiled log-density of one flat vector."""
 
 import math
+from collections import OrderedDict
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -69,9 +71,11 @@ class Target(Model):
 
     def at(self, position: np.ndarray) -> Point:
         position = position.astype(self.dtype, copy=False)
-        gradient, others = self._evaluate(position)
-        value, *fits = (np.asarray(each).item() for each in others)
-        return Point(position, value, np.asarray(gradient), *fits)
+        evaluate = self._forward if self.needs_forward_mode else self._reverse
+        found = np.asarray(evaluate(position))
+        value, observations_fit, parameters_fit = found[self.size :].tolist()
+        gradient = found[: self.size].astype(self.dtype, copy=False)
+        return Point(position, value, gradient, bool(observations_fit), bool(parameters_fit))
 
     def curvature(self, position: np.ndarray, axes: np.ndarray) -> np.ndarray:
         """Minus the log-density's second derivatives along these axes, a whole axis each way."""
@@ -83,7 +87,12 @@ class Target(Model):
 
     def states(self, position: np.ndarray) -> dict[str, sites.SiteState]:
         """Every site at a position, in the order in which the model runs."""
-        return dict(zip(self.term_names, jax.device_get(self._states(position)), strict=True))
+        return dict(jax.device_get(self._states(position)))
+
+    def terms_at(self, position: np.ndarray, names: Collection[str]) -> dict[str, np.ndarray]:
+        """The log-density of these sites by element. It is quicker than fetching all `states`."""
+        states = self._states(position)
+        return {name: np.asarray(states[name].log_prob) for name in names}
 
     def sites_at(self, position: jax.Array) -> dict[str, Message]:
         return self.sample_sites(self.layout.split(position))
@@ -128,7 +137,7 @@ class Target(Model):
         place = self.sites[site].place if site in self.sites else None
         return place.location if place else self.wording.unknown_line
 
-    def compile(self, function: Program) -> Program:
+    def compile(self, function: Program) -> jax.stages.Wrapped:
         # Fusion shortens compilation, except of an unrolled loop, where its cost is quadratic.
         return compile_quickly(function, fuse=len(self.equations) < _LONG_PROGRAM)
 
@@ -143,7 +152,7 @@ class Target(Model):
     @cached_property
     def needs_forward_mode(self) -> bool:
         try:
-            jax.eval_shape(jax.grad(self.log_density, has_aux=True), self.blank)
+            self._reverse.trace(self.blank)
         except ValueError as error:
             if "Reverse-mode differentiation does not work" not in str(error):
                 raise
@@ -179,12 +188,29 @@ class Target(Model):
         return names
 
     @cached_property
-    def _evaluate(self) -> Program:
-        return self.compile(self.differentiate(self.log_density, has_aux=True))
+    def _reverse(self) -> jax.stages.Wrapped:
+        return self._evaluator(jax.grad(self.log_density, has_aux=True))
+
+    @cached_property
+    def _forward(self) -> jax.stages.Wrapped:
+        return self._evaluator(jax.jacfwd(self.log_density, has_aux=True))
+
+    def _evaluator(self, differentiated: Program) -> jax.stages.Wrapped:
+        def evaluate(position: jax.Array) -> jax.Array:
+            # Fetching an array costs as much as a small model's gradient, so all go into one.
+            gradient, others = differentiated(position)
+            return jnp.concatenate([gradient, jnp.stack(others)])
+
+        return self.compile(evaluate)
 
     @cached_property
     def _states(self) -> Program:
-        return self.compile(lambda x: list(map(sites.state_of, self.sites_at(x).values())))
+        def states(position: jax.Array) -> dict[str, sites.SiteState]:
+            # JAX would sort a plain dict by name.
+            found = self.sites_at(position)
+            return OrderedDict((name, sites.state_of(site)) for name, site in found.items())
+
+        return self.compile(states)
 
     def _log_density(self, position: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         value, trace = with_terms(lambda: self.density(self.layout.split(position)))

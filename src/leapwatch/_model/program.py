@@ -14,6 +14,9 @@ from leapwatch._types import Program
 def compile_quickly(function: Program, fuse: bool = True) -> jax.stages.Wrapped:
     """`jax.jit` for a program that runs too few times to repay the optimiser's work."""
     options: dict[str, Any] = {"xla_backend_optimization_level": 0}
+    # These emitters take two thirds of the time. Later releases have no others, and no option.
+    if jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = False
     if not fuse:
         options["xla_disable_hlo_passes"] = "fusion"
     return jax.jit(function, compiler_options=options)

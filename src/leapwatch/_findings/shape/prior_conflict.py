@@ -56,10 +56,9 @@ def detect(evidence: Evidence) -> Outcome:
     posterior, target = evidence.posterior, evidence.model.target
     if not (sites := _with_own_priors(posterior)) or not target.structure.observed:
         return PASSED
-    evaluate, x = _compiled(target, sites), posterior.x.astype(float)
-    at_draws = evaluate(x)
+    x, priors = posterior.x.astype(float), _log_priors(target, sites, posterior.x)
     agrees = evidence.mixing.rhat[posterior.columns] <= _AGREEING_RHAT
-    priors = at_draws.priors - at_draws.priors.mean(0)
+    priors -= priors.mean(0)
     pulls = np.nan_to_num(np.mean(priors * (x - x.mean(0)), axis=0) / x.std(0))
     pulls[~agrees] = 0
     if abs(pulls[column := int(np.argmax(np.abs(pulls)))]) >= _SURE_PULL:
@@ -68,6 +67,10 @@ def detect(evidence: Evidence) -> Outcome:
     if target.size > min(_MOST_COLUMNS, posterior.observations / _ROWS_PER_COLUMN):
         return PASSED
     sensitivity = np.nan_to_num(priors.std(0))
+    if sensitivity.max() < _SENSITIVE:
+        return PASSED
+    evaluate = _compiled(target, sites)
+    at_draws = evaluate(x)
     for column in np.argsort(-sensitivity)[:_SUSPECTS].tolist():
         if sensitivity[column] < _SENSITIVE:
             break
@@ -95,6 +98,16 @@ def _with_own_priors(posterior: ModelAtDraws) -> list[str]:
         and site not in posterior.effects
         and posterior.size(site) <= _MOST_COLUMNS
     ]
+
+
+def _log_priors(target: Target, sites: list[str], x: np.ndarray) -> np.ndarray:
+    """As in `_Terms`, but by a program that other detectors have already compiled."""
+    priors = np.zeros(x.shape)
+    for row, position in zip(priors, x.astype(target.dtype), strict=True):
+        for site, own in target.terms_at(position, sites).items():
+            if own.shape == target.layout.shapes[site]:
+                row[target.layout.spans[site]] = own.ravel()
+    return priors
 
 
 def _compiled(target: Target, sites: list[str]) -> Evaluate:
