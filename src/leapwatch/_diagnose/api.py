@@ -1,9 +1,9 @@
-"""`diagnose` and `gradient_summary`. ArviZ is imported only when they are called."""
+"""`diagnose` and `gradient_summary`. The diagnosis is imported only when they are called."""
 
 import contextlib
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -18,8 +18,18 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _QUIET_SECONDS = 2.0
-# For each MCMC, the report on its latest run, which is known by its last state.
-_reports: WeakKeyDictionary[object, tuple[object, Report]] = WeakKeyDictionary()
+
+
+class _Kept(NamedTuple):
+    """A report, with the last state of the run that it is about and the detectors left out."""
+
+    state: object
+    ignoring: frozenset[str]
+    report: Report
+
+
+# For each MCMC, the latest report on it.
+_reports: WeakKeyDictionary[object, _Kept] = WeakKeyDictionary()
 
 
 def diagnose(source: object, *, model: object = None, progress_bar: bool = True) -> Report:
@@ -61,8 +71,9 @@ def read_and_diagnose(
     from leapwatch._trace.reader import read_record
 
     state = getattr(source, "last_state", None) if given is None else None
-    if state is not None and (known := _reports.get(source)) and known[0] is state:
-        return read_record(source), known[1]
+    kept = None if state is None else _reports.get(source)
+    if kept and kept.state is state and kept.ignoring == frozenset(ignoring):
+        return read_record(source), kept.report
     # Frozen and non-finite draws are among the things that we look for.
     with TaskBar("diagnose", 4, progress_bar, _QUIET_SECONDS) as bar, np.errstate(all="ignore"):
         bar.stage("reading the run")
@@ -95,7 +106,7 @@ def read_and_diagnose(
             bar.stage("finding the bottleneck")
             report = write_report(evidence, found, model, Outlook.of(record, run))
     if state is not None:
-        _reports[source] = state, report
+        _reports[source] = _Kept(state, frozenset(ignoring), report)
     return record, report
 
 
