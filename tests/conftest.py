@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from leapwatch._driver import loop_cache
+from leapwatch._programs import shared
 from leapwatch._timing import clock
 
 os.environ["MPLBACKEND"] = "agg"
@@ -24,8 +25,9 @@ settings.load_profile("seeded")
 # What touches private names, the draws' last bits, ArviZ's two types, zarr or PyMC.
 STACK = """
     benchmark/test_operations check/test_parts checkpoint/test_checkpoint cli/test_command
-    diagnose/test_other_samplers driver/test_launch model/ page/ pymc/test_watched
-    sampling/test_blackjax sampling/test_same_draws test_pickles trace/ tune/ watch/ wrapper/
+    diagnose/test_other_samplers driver/test_launch model/ page/ programs/
+    pymc/test_watched sampling/test_blackjax sampling/test_same_draws test_pickles trace/ tune/
+    watch/ wrapper/
 """.split()  # noqa: SIM905
 
 
@@ -39,6 +41,7 @@ def pytest_configure(config):
     """The tests and their subprocesses share a cache of compiled programs."""
     folder = tempfile.TemporaryDirectory()
     config.add_cleanup(folder.cleanup)
+    os.environ["LEAPWATCH_CACHE"] = folder.name
     options = {"compilation_cache_dir": folder.name, "persistent_cache_min_compile_time_secs": 0}
     for name, value in options.items():
         if f"JAX_{name.upper()}" not in os.environ:
@@ -50,6 +53,7 @@ def pytest_configure(config):
 def _no_shared_loops(monkeypatch):
     """No test may depend on a loop that an earlier one compiled."""
     monkeypatch.setattr(loop_cache, "shared", loop_cache.SharedLoops())
+    monkeypatch.setattr(shared, "recent", shared.Recent())
 
 
 @pytest.fixture(autouse=True)

@@ -9,9 +9,9 @@ SOURCE = ROOT / "src" / "leapwatch"
 TREES = {f.relative_to(SOURCE): ast.parse(f.read_text("utf-8")) for f in SOURCE.rglob("*.py")}
 # Each may import only from those before it.
 ORDER = """
-    _types _pickles _arguments _numerics _report _timing _compat _display _wrapper _model _record
-    _driver _warmup _backends _checkpoint _trace _geometry _inspection _findings _check _benchmark
-    _sampling _replay _diagnose _plots _compare _tune _page _watch _cli __init__ __main__
+    _types _pickles _arguments _numerics _report _timing _compat _display _wrapper _model _programs
+    _record _driver _warmup _backends _checkpoint _trace _geometry _inspection _findings _check
+    _benchmark _sampling _replay _diagnose _plots _compare _tune _page _watch _cli __init__ __main__
 """.split()  # noqa: SIM905
 
 

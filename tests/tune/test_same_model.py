@@ -1,5 +1,6 @@
 """A tuned run is of the model that NumPyro would sample, and its states serve NumPyro."""
 
+import functools
 import warnings
 
 import jax
@@ -106,6 +107,20 @@ def invalid_probability():
     sample("y", dist.Bernoulli(jnp.exp(0.5), validate_args=True), obs=1)
 
 
+def invalid_through_a_latent():
+    weights = jnp.exp(level()) * jnp.array([1.0, 2.0])
+    numpyro.factor("y", dist.Categorical(weights, validate_args=True).log_prob(1))
+
+
+@functools.cache
+def kept_offset():
+    return jnp.sum(jnp.asarray(Y))
+
+
+def keeps_what_it_computed():
+    observe(level() + kept_offset())
+
+
 def as_numpyro_has(model):
     return initialize_model(jax.random.split(KEY)[1], model, dynamic_args=True, validate_grad=False)
 
@@ -141,7 +156,7 @@ def test_the_density_and_the_deterministics_are_numpyros(model):
     "model",
     [
         *(enumerated_without_a_plate, unbounded_count, enumerated_in_turn, point_mass),
-        invalid_probability,
+        *(invalid_probability, invalid_through_a_latent),
     ],
 )
 def test_a_model_that_numpyro_refuses_is_refused_in_the_same_words(model):
@@ -152,6 +167,11 @@ def test_a_model_that_numpyro_refuses_is_refused_in_the_same_words(model):
         with pytest.raises(theirs.type) as ours:
             mcmc.run(KEY)
     assert str(ours.value).startswith(str(theirs.value))
+
+
+def test_what_a_model_keeps_from_its_first_run_is_a_real_array():
+    prepared(keeps_what_it_computed)
+    assert float(kept_offset()) == pytest.approx(np.sum(Y))
 
 
 def test_the_reading_of_a_model_gives_its_density_and_its_draws_one_key():

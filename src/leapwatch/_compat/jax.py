@@ -5,6 +5,8 @@ import gc
 import itertools
 import math
 import operator
+import os
+import sys
 import types
 import weakref
 from collections.abc import Iterator, Sequence
@@ -15,11 +17,11 @@ from typing import Any
 import jax
 import jax.experimental
 import numpy as np
-from jax._src import dtypes
+from jax._src import cache_key, compiler, config, dtypes, xla_bridge
 from jax._src.core import trace_state_clean
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var
 
-from leapwatch._types import Array, Program, PyTree
+from leapwatch._types import Array, Options, Program, PyTree
 
 # Two faults were seen in 0.10, and in neither 0.7 nor 0.12.
 _BETWEEN_TESTED = (0, 8) <= jax.__version_info__ < (0, 12)
@@ -94,6 +96,44 @@ def has_buffer_callback() -> bool:
     return jax.default_backend() in ("cpu", "gpu", "cuda", "rocm")
 
 
+def is_own_primitive(primitive: Primitive) -> bool:
+    """Whether JAX itself defines this operation."""
+    return primitive in _own_primitives()
+
+
+@functools.cache
+def _own_primitives() -> set[Primitive]:
+    modules = [module for name, module in sys.modules.copy().items() if name.startswith("jax._src")]
+    found = (value for module in modules for value in vars(module).copy().values())
+    return {value for value in found if issubclass(type(value), Primitive)}
+
+
+def platform_of(device: Any) -> str:
+    """As ``jax.lax.platform_dependent`` names it, which for a GPU is by its maker."""
+    return xla_bridge.canonicalize_platform(device.platform)
+
+
+def compile_afresh(lowered: jax.stages.Lowered, options: Options) -> jax.stages.Compiled:
+    """Keeps it out of JAX's own cache, if that is on. The setting holds in this thread alone.
+
+    An executable that came from there serialises without its code, and then fails when it is run.
+    """
+    with config.persistent_cache_min_compile_time_secs(math.inf):
+        return lowered.compile(dict(options))
+
+
+def compiler_identity(device: Any) -> str:
+    """JAX's own cache key for an empty program: its release, its flags and the processor."""
+    return _compiler_identity(device, os.environ.get("XLA_FLAGS"))
+
+
+@functools.cache
+def _compiler_identity(device: Any, _flags: str | None) -> str:
+    module: Any = jax.jit(lambda: ()).lower().compiler_ir()
+    options = compiler.get_compile_options(num_replicas=1, num_partitions=1)
+    return cache_key.get(module, np.array([device]), options, device.client)
+
+
 def inner_programs(equation: JaxprEqn) -> Iterator[Jaxpr]:
     """The bodies of a call, a loop or a branch."""
     for value in equation.params.values():
@@ -115,6 +155,23 @@ def evaluate(equation: JaxprEqn, inputs: Sequence[Array]) -> list[jax.Array]:
     functions, params = params if isinstance(params, tuple) else ((), params)
     outputs = primitive.bind(*functions, *inputs, **params)
     return outputs if primitive.multiple_results else [outputs]
+
+
+def with_outputs(program: ClosedJaxpr, indices: Sequence[int]) -> ClosedJaxpr:
+    """The same program, which gives the first result of each of these operations."""
+    inner, equations = program.jaxpr, list(program.eqns)
+    for i in indices:
+        # A result that nothing uses may have been marked as one to drop.
+        first, *rest = equations[i].outvars
+        equations[i] = equations[i].replace(outvars=[Var(first.aval), *rest])
+    outputs = [equations[i].outvars[0] for i in indices]
+    return ClosedJaxpr(inner.replace(eqns=equations, outvars=outputs), program.consts)
+
+
+def hasty_options() -> Options:
+    """Compiler options that save a quarter to a half of its time, and slow a gradient a little."""
+    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    return {"xla_backend_optimization_level": 1, **older}
 
 
 def hangs_beside_another(equation: JaxprEqn) -> bool:

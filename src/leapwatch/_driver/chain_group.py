@@ -126,6 +126,12 @@ class ChainGroup:
         self._state = self._run.states[self._index] = self._loop.admit(state)
         self.history.branch(self.iteration, self._state)
 
+    def note_meeting(self, seconds: float) -> None:
+        """It is part of warmup's time, but of no gradient's or iteration's."""
+        for meter, tally in zip(self._meters, self._tallies, strict=True):
+            meter.seconds["warmup"] += seconds
+            tally.timing = meter.timing(self._job.timing, tally.timing.lockstep_waste)
+
     def total_up(self) -> None:
         for chain, meter, tally in zip(self.chains, self._meters, self._tallies, strict=True):
             # A finished run that was merely loaded keeps the totals that it stored.

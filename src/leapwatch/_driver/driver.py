@@ -151,14 +151,19 @@ class Driver:
         if not pooling or self._reason or any(g.iteration != self._pause for g in self.groups):
             return
         began, compiling = clock.now(), self._job.timing.compile_seconds
+        before = pooling.compile_seconds()
         states = pooling.update(run.states)
+        self._job.note_compiling(pooling.compile_seconds() - before)
         self.consistent = False
         for group, state in zip(self.groups, states, strict=True):
             group.go_on_from(state)
         self._plan_warmup()
         self.consistent = True
-        compiling = self._job.timing.compile_seconds - compiling
-        run.postprocess_seconds += clock.now() - began - compiling
+        learning = clock.now() - began - (self._job.timing.compile_seconds - compiling)
+        run.running_seconds += learning
+        for group in self.groups:
+            # Every worker stood still for it.
+            group.note_meeting(learning * self._job.placement.workers / run.schedule.chains)
 
     def _plan_warmup(self) -> None:
         run, pooling = self._run, self._job.sampler.pooling

@@ -47,11 +47,14 @@ class Job:
                 future = self.cache.request(Loop(other, state, self.data[index], loop.sharding))
             self._others[loop.sharding] = future.result()
             self.cache.share()
-            seconds = self.timing.compile_seconds + clock.now() - began
-            self.timing = replace(
-                self.timing, compilations=self.cache.compilations, compile_seconds=seconds
-            )
+            self.note_compiling(clock.now() - began)
         return self._others[loop.sharding]
+
+    def note_compiling(self, seconds: float) -> None:
+        total = self.timing.compile_seconds + seconds
+        self.timing = replace(
+            self.timing, compilations=self.cache.compilations, compile_seconds=total
+        )
 
     def free_buffers(self) -> None:
         for loop in (*self.loops, *self._others.values()):
@@ -129,6 +132,7 @@ def launch(setup: Setup, cache: LoopCache, on_stage: Callable[[str], None], bega
     data = {id(loop): loop.admit_data(setup.data) for loop in set(loops)}
     states = [loop.admit(state) for loop, state in zip(loops, states, strict=True)]
     compile_seconds = _covered([(span[0], max(span)) for span in compiling])
+    compile_seconds += sampler.pooling.compile_seconds() if sampler.pooling else 0.0
     timing = Timing(
         compilations=cache.compilations,
         init_seconds=max(clock.now() - began - compile_seconds, 0.0),

@@ -15,7 +15,7 @@ from leapwatch._driver.placement import Hazards, put
 from leapwatch._model.trees import is_key
 from leapwatch._timing import clock
 from leapwatch._timing.timing import Unit
-from leapwatch._types import Array, ChainState, Groups, Options, PyTree, TracedGroups
+from leapwatch._types import Array, ChainState, Groups, Options, Program, PyTree, TracedGroups
 
 _BUFFER_BYTES = 8_000_000
 # Under JAX 0.12.2 the buffers' sizes decide how XLA runs a small model's loop. With two of 128 KiB
@@ -37,12 +37,14 @@ class Pooling(NamedTuple):
         warmup: The length of warmup as it is now planned. A meeting may shorten it.
         update: The states after a meeting, from those before it. It must be deterministic.
         describe: What has been learned, as attributes for the trace.
+        compile_seconds: The time so far that has gone into compiling what meetings need.
     """
 
     pause: Callable[[ChainState], int]
     warmup: Callable[[ChainState], int]
     update: Callable[[list[ChainState]], list[ChainState]]
     describe: Callable[[ChainState], Options]
+    compile_seconds: Callable[[], float]
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class Sampler:
             ``step``. It lets us recognise a loop without tracing all of it.
         other: Gives the sampler for a state that this one cannot step, and otherwise ``None``. Its
             loop is compiled only if a run comes to need it.
+        compiler_options: If the draws' last bits are promised to nobody, how to compile a loop
+            that takes its data and numbers as arguments, and so serves any others.
     """
 
     step: Callable[[ChainState, PyTree], PyTree]
@@ -72,6 +76,7 @@ class Sampler:
     settings: str = ""
     pooling: Pooling | None = None
     other: "Callable[[ChainState], Sampler | None] | None" = None
+    compiler_options: Options | None = None
 
 
 class Plan(NamedTuple):
@@ -100,7 +105,7 @@ class Chunk(NamedTuple):
 class Compiled(NamedTuple):
     """All that compiling a loop gives. It holds no sampler, and so none of the user's objects."""
 
-    executable: jax.stages.Compiled
+    executable: Program
     state_types: ChainState
     hazards: Hazards
 
@@ -112,7 +117,7 @@ class Loop:
         self, sampler: Sampler, state: ChainState, data: PyTree, sharding: Sharding
     ) -> None:
         self._sampler = sampler
-        self.sharding = sharding
+        self.sharding, self.compiler_options = sharding, sampler.compiler_options
         self.state_types = jax.tree.map(lambda x: _type_on(x, sharding), state)
         self._data_types = jax.tree.map(lambda x: _type_on(x, self._data_sharding(x)), data)
         self._given_types = self.state_types
@@ -143,7 +148,11 @@ class Loop:
         return both.trace(self._given_types, self._data_types)
 
     def compile(self, lowered: jax.stages.Lowered) -> "Loop":
-        return self.adopt(Compiled(lowered.compile(), self.state_types, self.hazards))
+        return self.take(lowered.compile())
+
+    def take(self, executable: Program) -> "Loop":
+        """Use what was made of this loop's own trace."""
+        return self.adopt(Compiled(executable, self.state_types, self.hazards))
 
     def adopt(self, compiled: Compiled) -> "Loop":
         """Use what was compiled for another loop of the very same program."""
@@ -154,15 +163,15 @@ class Loop:
     def admit(self, state: ChainState) -> Any:
         """The state, with the types and on the devices that the executable expects."""
 
-        def convert(leaf: Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:
-            if jax.typeof(leaf).dtype == wanted.dtype:
-                return put(leaf, self.sharding)
+        def convert(leaf: Array, wanted: jax.ShapeDtypeStruct) -> Array:
+            if isinstance(leaf, jax.Array) and leaf.dtype == wanted.dtype:
+                return leaf
             if is_key(leaf):
                 # A key from another JAX's pickle has a type of its own.
-                return put(jax.random.wrap_key_data(jax.random.key_data(leaf)), self.sharding)
-            return put(np.asarray(leaf, wanted.dtype), self.sharding)
+                return jax.random.wrap_key_data(jax.random.key_data(leaf))
+            return np.asarray(leaf, wanted.dtype)
 
-        return jax.tree.map(convert, state, self.state_types)
+        return put(jax.tree.map(convert, state, self.state_types), self.sharding)
 
     def admit_data(self, data: PyTree) -> Any:
         return jax.tree.map(lambda x: put(x, self._data_sharding(x)), data)

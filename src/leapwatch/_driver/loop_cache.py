@@ -5,13 +5,14 @@ import hashlib
 import re
 import threading
 import uuid
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import jax
 
 from leapwatch._driver.constants import Constants
 from leapwatch._driver.loop import Compiled, Loop
+from leapwatch._programs.shared import in_background, request
 
 _HOST_CALLBACK = re.compile(r"custom_call @\w*callback")
 _MOST_SHARED, _MOST_SHARED_BYTES = 8, 256_000_000
@@ -74,6 +75,10 @@ class LoopCache:
     def request(self, loop: Loop) -> Future[Loop]:
         """The compiled loop. Tracing happens here and now, as NumPyro's handlers are global."""
         whole = functools.cache(loop.trace)
+        options = loop.compiler_options
+        if options is not None and (found := request(whole(), loop.sharding, options, folds=True)):
+            self.compilations += found.is_compiled_now
+            return in_background(lambda: loop.take(found.program.result()))
         # With nothing to reuse, the compiler need not wait for the key.
         started = None if self._loops or len(shared) else self._compile(loop, whole())
         key, lasts = self._key(loop, loop.trace_fingerprint() or whole())
@@ -92,11 +97,8 @@ class LoopCache:
         return self._loops[key]
 
     def _compile(self, loop: Loop, traced: jax.stages.Traced) -> Future[Loop]:
-        pool = ThreadPoolExecutor(1, "leapwatch-compile")
-        future = pool.submit(loop.compile, traced.lower())
-        pool.shutdown(wait=False)
         self.compilations += 1
-        return future
+        return in_background(functools.partial(loop.compile, traced.lower()))
 
     def keep_only(self, wanted: list[Future[Loop]]) -> None:
         self._loops = {key: loop for key, loop in self._loops.items() if loop in wanted}

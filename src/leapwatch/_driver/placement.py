@@ -108,13 +108,18 @@ def _home(inputs: PyTree) -> Sharding:
     return widest
 
 
-def put(leaf: Array, sharding: Sharding) -> jax.Array:
+def put(tree: PyTree, sharding: Sharding) -> PyTree:
     """``jax.device_put``, also from a copy that each process has to a sharding that spans them."""
-    is_global = isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
-    if sharding.is_fully_addressable or is_global:
+    if sharding.is_fully_addressable:
+        return jax.device_put(tree, sharding)
+    return jax.tree.map(lambda leaf: _spread(leaf, sharding), tree)
+
+
+def _spread(leaf: Array, sharding: Sharding) -> jax.Array:
+    if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
         return jax.device_put(leaf, sharding)
     if is_key(leaf):
-        integers = put(jax.random.key_data(leaf), sharding)
+        integers = _spread(jax.random.key_data(leaf), sharding)
         return jax.random.wrap_key_data(integers, impl=jax.random.key_impl(leaf))
     host = np.asarray(leaf, jax.typeof(leaf).dtype)
     return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])

@@ -23,8 +23,6 @@ from leapwatch._types import Args, Array, Density, InitStrategy, Kwargs, Message
 from leapwatch._wrapper.wrapper import tracing, unwrap
 
 _T = TypeVar("_T")
-# The kinds of site that keep the value of the model's first run.
-_HELD = ("param", "mutable")
 
 
 class Survey(NamedTuple):
@@ -114,32 +112,6 @@ class Model:
         options["init_strategy"] = own_start(self.fn, init_strategy)
         arguments = {"model_args": self.args, "model_kwargs": dict(self.kwargs)}
         return initialize_model(key, self.fn, **arguments, **options).param_info.z
-
-
-def prepare(
-    fn: ModelFn, args: Args, kwargs: Kwargs, key: jax.Array, strategy: InitStrategy
-) -> Callable[..., Density]:
-    """What ``initialize_model`` gives for this key: a function from arguments to their potential.
-
-    It raises what NumPyro raises. Only the model's first run is a real one, which is where NumPyro
-    validates values and settles each ``param``. The rest is traced, and costs no arithmetic.
-    """
-    strategy = own_start(fn, strategy)
-    # A translated model has neither, and is slow to run one operation at a time.
-    if not translation_of(fn):
-        seeded = handlers.substitute(handlers.seed(fn, key), substitute_fn=strategy)
-        trace = handlers.trace(seeded).get_trace(*args, **kwargs)
-        held = {k: site["value"] for k, site in trace.items() if site["type"] in _HELD}
-        fn = handlers.substitute(fn, data=held)
-    potentials = []
-
-    def initialise(key: jax.Array) -> None:
-        arguments = {"model_args": args, "model_kwargs": dict(kwargs), "dynamic_args": True}
-        info = initialize_model(key, fn, init_strategy=strategy, validate_grad=False, **arguments)
-        potentials.append(info.potential_fn)
-
-    jax.eval_shape(initialise, key)
-    return potentials[0]
 
 
 def unconstrain(trace: Mapping[str, Message]) -> dict[str, jax.Array]:

@@ -25,13 +25,12 @@ class Timing:
         value: Seconds per evaluation of the density without its gradient.
         iteration: Seconds per iteration. Each of these three is ``None`` if it was not measured.
         gradients_per_iteration: The mean, or ``None`` where gradients are not counted.
-        compilations: How often the sampling loop was compiled.
+        compilations: How often the sampling loop was compiled. One from a cache does not count.
         init_seconds: Finding a starting point, less any part done while the loop compiled.
-        compile_seconds: Tracing and compiling the loop.
-        warmup_seconds: Warmup iterations.
+        compile_seconds: Tracing the loop, and compiling it or loading it from a cache.
+        warmup_seconds: Warmup's iterations, and fitting a tuned run's transform between them.
         sampling_seconds: Iterations after warmup.
-        postprocess_seconds: Storing draws, writing checkpoints, and fitting a tuned run's
-            transform. Callbacks count nowhere.
+        postprocess_seconds: Storing draws and writing checkpoints. Callbacks count nowhere.
         lockstep_waste: For vectorized chains, the least share of gradients that were computed
             only to be thrown away while a chain waited for the others.
         warmup: After a run, the first four figures for warmup alone, as a `Timing`.

@@ -24,10 +24,14 @@ from numpyro.infer.util import constrain_fn
 from numpyro.util import is_prng_key
 
 from leapwatch._compat import numpyro as private
-from leapwatch._model.model import Model, prepare
+from leapwatch._model.model import Model
 from leapwatch._model.translated import own_start
+from leapwatch._model.trees import unstack
 from leapwatch._pickles import stored
+from leapwatch._programs.lifting import OWN_NUMBERS
+from leapwatch._programs.shared import split_key
 from leapwatch._types import Args, Array, Kwargs, Options, PyTree
+from leapwatch._warmup.first_run import prepare
 from leapwatch._warmup.leapfrog import Leapfrog, in_model, in_sampler, tuned_leapfrog
 from leapwatch._warmup.released import from_format_1
 from leapwatch._warmup.state import (
@@ -108,7 +112,7 @@ class TunedHMC(HMC):
         """Make the model's potential as ``init`` would with this key, unless that is done."""
         if not private.is_prepared(self):
             strategy = private.kernel_settings(self)["init_strategy"]
-            start_key = jax.random.split(key)[1]
+            start_key = unstack(split_key(key, 2), 2)[1]
             private.set_prepared(self, prepare(self.model, args, kwargs, start_key, strategy))
 
     def space(self, args: Args, kwargs: Kwargs | None, like: PyTree) -> Space:
@@ -159,7 +163,8 @@ class TunedHMC(HMC):
         depth = jnp.where(is_warmup, window.depth, self.depths[1])
         leapfrog = tuned_leapfrog(space, transform, self.is_forward)
         repeats = jnp.where(is_warmup, 0, own.learning.repeats) if isinstance(own, Tuning) else 0
-        moved = self._iteration(leapfrog, point, step, depth, state.rng_key, repeats)
+        with jax.named_scope(OWN_NUMBERS):
+            moved = self._iteration(leapfrog, point, step, depth, state.rng_key, repeats)
         x, value, slope = in_model(space, transform, moved.point)
         if isinstance(own, Tuning):
             stats = [moved.point.potential, moved.steps, moved.rate, moved.diverging, step]

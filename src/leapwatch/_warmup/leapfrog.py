@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 from numpyro.infer.hmc_util import IntegratorState
 
+from leapwatch._programs.lifting import USERS_NUMBERS
 from leapwatch._types import Array
 from leapwatch._warmup.state import Transform, TunedPoint
 from leapwatch._warmup.transform import Space, carry_gradient, from_standard, stretched, to_standard
@@ -26,7 +27,9 @@ def tuned_leapfrog(space: Space, transform: Transform, forward: bool) -> Leapfro
         momentum = momentum - step / 2 * slope
         v = v + step * momentum
         derive = jax.jacfwd if forward else jax.grad
-        slope, value = derive(potential, has_aux=True)(from_standard(linear, v))
+        y = from_standard(linear, v)
+        with jax.named_scope(USERS_NUMBERS):
+            slope, value = derive(potential, has_aux=True)(y)
         slope = stretched(linear, slope * linear.scale)
         return IntegratorState(v, momentum - step / 2 * slope, value, slope)
 

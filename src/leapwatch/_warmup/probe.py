@@ -1,15 +1,18 @@
 """`Probe`: gradients at points that the host chooses, all of them counted."""
 
+import contextlib
 import logging
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from functools import cached_property
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from leapwatch._model.program import compile_quickly
+from leapwatch._programs.shared import compile_shared
+from leapwatch._timing import clock
+from leapwatch._types import Program
 from leapwatch._warmup.state import Centring, cast
 from leapwatch._warmup.transform import Space, carry_gradient
 from leapwatch._warmup.work import gradient_work
@@ -27,16 +30,18 @@ class Recentred(NamedTuple):
 
 
 class Probe:
-    """The model's gradient is compiled once. A change of variables is a program of its own."""
+    """The model's gradient is compiled once. A change of variables is a program of its own.
+
+    Attributes:
+        compile_seconds: The time that has gone into tracing those, and waiting for them.
+    """
 
     def __init__(self, space: Space, dtype: np.dtype, forward: bool) -> None:
         self.space, self.dtype, self.forward, self.count = space, dtype, forward, 0
-        derive = jax.jacfwd if forward else jax.grad
-        both = derive(lambda x: (space.potential(x),) * 2, has_aux=True)
+        self.compile_seconds = 0.0
         self._blank = jax.ShapeDtypeStruct((space.layout.size,), dtype)
-        self._gradient = compile_quickly(both).lower(self._blank).compile()
         # By whether they are for a conditional map.
-        self._bridges: dict[bool, Future[jax.stages.Compiled]] = {}
+        self._bridges: dict[bool, Future[Program]] = {}
 
     def at(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         """The potential and its gradient."""
@@ -46,6 +51,11 @@ class Probe:
 
     def slope(self, x: np.ndarray) -> np.ndarray:
         return self.at(x)[1]
+
+    @cached_property
+    def work(self) -> float:
+        """That of a plain gradient."""
+        return gradient_work(self._traced, self._blank.size)
 
     @cached_property
     def conditional_work(self) -> tuple[float, float]:
@@ -61,9 +71,9 @@ class Probe:
             return space.potential(x) - volume
 
         try:
-            with tracing():
-                plain = gradient_work(space.potential, self._blank)
-                return plain, gradient_work(potential, self._blank)
+            with self._compiling():
+                traced = jax.jit(jax.grad(potential)).trace(self._blank)
+            return self.work, gradient_work(traced, self._blank.size)
         # These are how JAX says that an operation, such as an ODE's solver, has one derivative.
         except (TypeError, ValueError, NotImplementedError) as error:
             _log.info("Tuning skips the latent block, which has no third derivative: %r", error)
@@ -74,11 +84,9 @@ class Probe:
         admitted = jax.device_put(cast(centring.in_use(), self.dtype))
         if self.space.recentres(admitted) and bool(admitted.conditional) not in self._bridges:
             types = admitted, self._blank, self._blank, self._flags(None)
-            with tracing():
-                lowered = compile_quickly(self._bridge).lower(*types)
-            pool = ThreadPoolExecutor(1, "leapwatch-compile")
-            self._bridges[bool(admitted.conditional)] = pool.submit(lowered.compile)
-            pool.shutdown(wait=False)
+            with self._compiling():
+                traced = jax.jit(self._bridge).trace(*types)
+                self._bridges[bool(admitted.conditional)] = compile_shared(traced)
         return admitted
 
     def to_model(self, admitted: Centring, y: np.ndarray) -> np.ndarray:
@@ -118,6 +126,24 @@ class Probe:
 
         return evaluate
 
+    @contextlib.contextmanager
+    def _compiling(self) -> Iterator[None]:
+        began = clock.now()
+        with tracing():
+            yield
+        self.compile_seconds += clock.now() - began
+
+    @cached_property
+    def _traced(self) -> jax.stages.Traced:
+        derive = jax.jacfwd if self.forward else jax.grad
+        both = derive(lambda x: (self.space.potential(x),) * 2, has_aux=True)
+        return jax.jit(both).trace(self._blank)
+
+    @cached_property
+    def _gradient(self) -> Program:
+        with self._compiling():
+            return compile_shared(self._traced).result()
+
     def _bridge(
         self, centring: Centring, at: jax.Array, slope: jax.Array, left_out: dict[str, jax.Array]
     ) -> tuple[jax.Array, ...]:
@@ -135,7 +161,10 @@ class Probe:
     def _cross(
         self, admitted: Centring, at: np.ndarray, slope: np.ndarray, without: str | None
     ) -> list[np.ndarray]:
-        bridge = self._bridges[bool(admitted.conditional)].result()
+        if not (future := self._bridges[bool(admitted.conditional)]).done():
+            with self._compiling():
+                wait([future])
+        bridge = future.result()
         inputs = at.astype(self.dtype), slope.astype(self.dtype), self._flags(without)
         return [np.asarray(each, float) for each in bridge(admitted, *inputs)]
 

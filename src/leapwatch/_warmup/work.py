@@ -8,7 +8,6 @@ from jax.extend.core import JaxprEqn
 
 from leapwatch._compat.jax import inner_programs
 from leapwatch._model.program import feeding
-from leapwatch._types import Program, PyTree
 
 # The unit is one element of an elementwise operation, which is about a nanosecond.
 _PER_OPERATION, _PER_FACTORISATION, _PRODUCTS_PER_UNIT = 30, 2000, 8
@@ -18,11 +17,11 @@ _SAMPLER, _SAMPLER_PER_COLUMN = 3000, 10
 _TURNS = 4
 
 
-def gradient_work(potential: Program, like: PyTree) -> float:
+def gradient_work(gradient: jax.stages.Traced, size: int) -> float:
     """Good to a factor of about three, which is enough to tell a dense Hessian from none."""
-    program = jax.make_jaxpr(jax.grad(potential))(like).jaxpr
-    own = _work(feeding(program.eqns, program.outvars))
-    return own + _SAMPLER + _SAMPLER_PER_COLUMN * like.size
+    program = gradient.jaxpr.jaxpr
+    own = _work(feeding(program.eqns, program.outvars[:1]))
+    return own + _SAMPLER + _SAMPLER_PER_COLUMN * size
 
 
 def _work(equations: Sequence[JaxprEqn]) -> float:

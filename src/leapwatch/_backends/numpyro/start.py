@@ -1,6 +1,7 @@
 """Starts NumPyro chains exactly as ``numpyro.infer.MCMC`` does, so that the draws are the same."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -114,7 +115,9 @@ def setup(request: Request) -> Setup:
     )
 
 
-def split(request: Request) -> tuple[list[Any], list[Any], list[Any]]:
+def split(
+    request: Request, split_key: Callable[[jax.Array, int], jax.Array] = jax.random.split
+) -> tuple[list[Any], list[Any], list[Any]]:
     """Each state's key, initial parameters, and state to resume from."""
     key, chains, resume = request.key, request.chains, request.resume
     if not hasattr(key, "dtype") or not (is_prng_key(key) or key.shape[:1] == (chains,)):
@@ -126,7 +129,7 @@ def split(request: Request) -> tuple[list[Any], list[Any], list[Any]]:
         lambda x: jax.lax.convert_element_type(x, jnp.result_type(x)), request.init_params
     )
     if chains > 1:
-        key = jax.random.split(key, chains) if is_prng_key(key) else key
+        key = split_key(key, chains) if is_prng_key(key) else key
         if any(jnp.shape(leaf)[:1] != (chains,) for leaf in jax.tree.leaves(params)):
             raise ValueError("`init_params` must have the same leading dimension as `num_chains`.")
     if resume is not None:

@@ -12,12 +12,13 @@ from numpyro.infer.hmc import HMCState
 
 from leapwatch._backends.numpyro.start import Request, split
 from leapwatch._compat import numpyro as private
+from leapwatch._compat.jax import hasty_options
 from leapwatch._driver.launch import Setup
 from leapwatch._driver.loop import Pooling, Sampler
 from leapwatch._model.model import Model, unconstrain
-from leapwatch._model.program import compile_quickly
 from leapwatch._model.translated import own_start
 from leapwatch._model.trees import host_leaves, stack, unstack
+from leapwatch._programs.shared import compile_shared, split_key
 from leapwatch._types import ChainState, Options, PyTree
 from leapwatch._warmup import adaptation, words
 from leapwatch._warmup.adaptation import TunedChain
@@ -29,20 +30,22 @@ from leapwatch._warmup.stored import transform_from, wiring_from
 from leapwatch._warmup.wiring import find_wiring
 
 _ATTEMPTS = 100
+# Up to this much work in a gradient, about 50 µs, compiling is most of a first fit.
+_MOST_HASTY_WORK = 50_000
 
 
 def tuned_setup(request: Request) -> Setup:
     kernel, arguments, chains = request.kernel, request.arguments, request.chains
     given = private.position_in(request.init_params)
     keys, params, resumes = split(
-        dataclasses.replace(request, method="parallel", init_params=given)
+        dataclasses.replace(request, method="parallel", init_params=given), split_key
     )
 
     @functools.cache
-    def begin() -> tuple[Pooling | None, list[ChainState]]:
+    def begin() -> tuple[Probe, Pooling | None, list[ChainState]]:
         kernel.prepare(keys[0], arguments.args, arguments.kwargs)
         if request.resume is not None:
-            return None, resumes
+            return _probe(kernel, request, resumes[0].z), None, resumes
         probe = _probe(kernel, request, params[0])
         starts = _starts(kernel, probe, keys, params)
         space = probe.space
@@ -56,19 +59,23 @@ def tuned_setup(request: Request) -> Setup:
         budget = Allowance(chains, space.layout.size, most, depth, kernel.target)
         first = adaptation.init(probe, budget, starts, transform)
         states = [_first_state(probe, *each) for each in zip(first, keys, strict=True)]
-        return _pooling(probe, budget, bool(learned), bool(request.batch_size)), states
+        return probe, _pooling(probe, budget, bool(learned), bool(request.batch_size)), states
 
     def other(state: ChainState) -> Sampler | None:
         if not state.adapt_state.mm_state.transform.centring.in_use().conditional:
             return None
-        return request.sampler(state, kernel.conditional_twin())
+        twin = request.sampler(state, kernel.conditional_twin())
+        return dataclasses.replace(twin, compiler_options={})
 
     def sampler(state: ChainState) -> Sampler:
-        return dataclasses.replace(request.sampler(state), pooling=begin()[0], other=other)
+        probe, pooling, _ = begin()
+        options = hasty_options() if probe.work < _MOST_HASTY_WORK else {}
+        own = request.sampler(state)
+        return dataclasses.replace(own, pooling=pooling, other=other, compiler_options=options)
 
-    each = [lambda i=i: begin()[1][i] for i in range(chains)]
+    each = [lambda i=i: begin()[2][i] for i in range(chains)]
     return Setup(
-        starts=[lambda: stack(begin()[1])] if request.batch_size else each,
+        starts=[lambda: stack(begin()[2])] if request.batch_size else each,
         sampler=sampler,
         data=arguments.data,
         inputs=(arguments.args, arguments.kwargs),
@@ -92,7 +99,13 @@ def _pooling(probe: Probe, budget: Allowance, is_warm: bool, is_batched: bool) -
     def window(state: HMCState) -> WarmupWindow:
         return jax.tree.map(lambda x: int(np.ravel(x)[0]), state.adapt_state.mm_state.window)
 
-    return Pooling(lambda s: window(s).pause, lambda s: window(s).end, update, describe)
+    return Pooling(
+        pause=lambda state: window(state).pause,
+        warmup=lambda state: window(state).end,
+        update=update,
+        describe=describe,
+        compile_seconds=lambda: probe.compile_seconds,
+    )
 
 
 def _chain_of(state: HMCState) -> TunedChain:
@@ -138,12 +151,13 @@ def _starts(kernel: TunedHMC, probe: Probe, keys: list[Any], params: list[PyTree
     space, model, size = probe.space, probe.space.model, probe.space.layout.size
     strategy = own_start(kernel.model, private.kernel_settings(kernel)["init_strategy"])
 
-    @compile_quickly
-    def drawn(seed: jax.Array) -> jax.Array:
+    def draw(seed: jax.Array) -> jax.Array:
         assert model
         return space.flatten(
             unconstrain(model.run(strategy, jax.random.key(seed, impl="unsafe_rbg")))
         )
+
+    drawn = functools.cache(lambda: compile_shared(jax.jit(draw).trace(np.int32(0))).result())
 
     def attempt(rng: np.random.Generator, given: PyTree, number: int) -> np.ndarray:
         if given is not None:
@@ -152,7 +166,7 @@ def _starts(kernel: TunedHMC, probe: Probe, keys: list[Any], params: list[PyTree
             return _flat(kernel.start) + rng.uniform(-2, 2, size) * 0.8**number
         if strategy is init_to_uniform:
             return rng.uniform(-2, 2, size)
-        return np.asarray(drawn(rng.integers(2**31, dtype=np.int32)), float)
+        return np.asarray(drawn()(rng.integers(2**31, dtype=np.int32)), float)
 
     def start(key: jax.Array, given: PyTree) -> tuple[np.ndarray, float, np.ndarray]:
         rng = np.random.default_rng(host_leaves(key)[0])
