@@ -102,6 +102,19 @@ def test_each_alternative_is_checked_and_a_failure_costs_only_its_row():
     assert jnp.ones(1).dtype == np.float32
 
 
+def test_a_version_may_differ_by_a_constant_and_by_nothing_else():
+    def density(x):
+        return -0.5 * jnp.sum(x**2)
+
+    versions = {
+        "constant": lambda x: density(x) + 1234.5,
+        "no slope": lambda x: density(x) + jax.lax.stop_gradient(x.sum()),
+    }
+    rows = by_name(lw.benchmark(density, position=np.ones(5), versions=versions))
+    assert (rows["constant"].status, rows["no slope"].status) == ("ok", "differs")
+    assert "though the gradient agrees" in rows["no slope"].note
+
+
 def test_rows_past_the_budget_are_shown_as_such():
     def density(x, repeats=1):
         return jnp.sum(jnp.logaddexp(0, jnp.outer(x, jnp.arange(1, 1 + repeats))))

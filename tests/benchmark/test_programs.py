@@ -142,8 +142,9 @@ def test_rounding_agrees_and_one_percent_does_not(gradient):
     assert "gradient['x']" in disagreement(results(gradient), results(np.multiply(gradient, 1.01)))
 
 
-def test_a_constant_offset_and_a_nan_are_told_apart():
-    assert "gradient agrees" in disagreement(results([1]), results([1], values=(-41, -51)))
+def test_a_constant_offset_a_jump_and_a_nan_are_told_apart():
+    assert disagreement(results([1]), results([1], values=(-41, -51))) is None
+    assert "gradient agrees" in disagreement(results([1]), results([1], values=(-41, -52)))
     assert "not finite" in disagreement(results([np.nan]), results([np.nan]))
 
 

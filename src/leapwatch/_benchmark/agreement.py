@@ -28,10 +28,15 @@ def probe_points(position: PyTree) -> list[Any]:
     return [position, jax.tree.map(nudge, position)]
 
 
-def disagreement(first: Evaluations, other: Evaluations) -> str | None:
-    """Say what differs by more than rounding explains, or return ``None``."""
+def disagreement(
+    first: Evaluations, other: Evaluations, tolerance: float | None = None
+) -> str | None:
+    """Say what differs by more than rounding explains, or return ``None``.
+
+    The values may differ by a constant, which no sampler sees.
+    """
     wide = all(leaf.dtype == np.float64 for leaf in jax.tree.leaves((first, other)))
-    tolerance = 1e-6 if wide else 1e-3
+    tolerance = tolerance or (1e-6 if wide else 1e-3)
 
     def stack(results: Evaluations, part: int) -> Any:
         parts = [result[part] for result in results]
@@ -43,8 +48,10 @@ def disagreement(first: Evaluations, other: Evaluations) -> str | None:
     for (path, ours), theirs in zip(gradients, jax.tree.leaves(stack(other, 1)), strict=True):
         if problem := _mismatch(ours, theirs, tolerance, floor):
             return f"gradient{jax.tree_util.keystr(path)} {problem}"
-    if problem := _mismatch(stack(first, 0), stack(other, 0), tolerance, 1.0):
-        return f"value {problem}, though the gradient agrees"
+    ours, theirs = stack(first, 0), stack(other, 0)
+    constant = theirs[0] - ours[0] if np.isfinite([ours[0], theirs[0]]).all() else 0
+    if problem := _mismatch(ours, theirs - constant, tolerance, max(_size(theirs), 1.0)):
+        return f"value, less any constant, {problem}, though the gradient agrees"
     return None
 
 
