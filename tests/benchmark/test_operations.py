@@ -10,6 +10,7 @@ from numpyro import sample
 
 import leapwatch as lw
 from leapwatch._benchmark import operations
+from leapwatch._benchmark.interpreter import rough_work
 from leapwatch._benchmark.operations import slow_operation, time_operations
 from leapwatch._model.model import Model
 
@@ -40,18 +41,16 @@ def regression():
 
 
 def rows_of(fn, monkeypatch):
-    monkeypatch.setattr(operations, "_time_alone", lambda eqn, _: 1e-9 * operations._work(eqn))
-    monkeypatch.setattr(operations, "_SLOW_SECONDS", 0)
+    monkeypatch.setattr(operations, "_time_alone", lambda eqn, _: 1e-9 * rough_work(eqn))
+    monkeypatch.setattr(operations, "SLOW_SECONDS", 0)
     model = Model(fn, (), {})
     position = {"x": np.ones(model.survey.layout.shapes["x"], np.float32)}
-    return time_operations(
-        model, position, lw.Estimate(2e-4 if fn is constant else 1e-6, 0, 9, True), False
-    )
+    return time_operations(model, position, lw.Estimate(1e-6, 0, 9, True), False)
 
 
 @pytest.mark.parametrize(
     ("fn", "cure"),
-    [(diagonal, "use dist.Normal"), (constant, "once outside"), (one_hot, "index with")],
+    [(diagonal, "use dist.Normal"), (one_hot, "index with")],
 )
 def test_a_wasteful_operation_is_named_with_its_line_and_cure(fn, cure, monkeypatch):
     rows = rows_of(fn, monkeypatch)
@@ -61,6 +60,11 @@ def test_a_wasteful_operation_is_named_with_its_line_and_cure(fn, cure, monkeypa
     assert first < int(re.search(r"at test_operations.py:(\d+)", finding.message)[1]) <= first + 4
     assert cure in finding.message
     assert sum(row.share for row in rows) <= 1 + 1e-9
+
+
+def test_a_constant_matrix_is_not_blamed_since_the_compiler_factorises_it_once(monkeypatch):
+    (row,) = rows_of(constant, monkeypatch)
+    assert (row.operations, row.advice) == (("triangular_solve",), "")
 
 
 def test_a_regressions_own_product_is_listed_but_is_no_finding(monkeypatch):

@@ -4,6 +4,7 @@ import dataclasses
 import pickle
 
 import blackjax
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -177,6 +178,7 @@ def test_a_long_compilation_points_to_a_loop_only_if_there_is_one(name, monkeypa
     mcmc = Case(lambda: sample("x", dist.Normal()), chains=1, draws=100).run()
     monkeypatch.setattr(SampledDensity, "_target", Target(case.model, case.args, {}))
     monkeypatch.setattr(SampledDensity, "evidence", lambda _, run: Evidence(run))
+    monkeypatch.setattr(type(jax.config), "jax_compilation_cache_dir", None)
     second = lw.Estimate(1e-6, 0.0, 9, True)
     monkeypatch.setattr(
         type(mcmc._run), "timing", lw.Timing(second, None, second, compile_seconds=60)

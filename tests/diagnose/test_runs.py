@@ -107,6 +107,7 @@ def test_a_long_healthy_run_has_its_model_timed_alone(cured, monkeypatch):
     report = lw.diagnose(cured)
     assert report.bottleneck is None
     assert "The model alone takes" in text(report)
+    assert "The rest was not measured" in text(report)
 
 
 def test_a_slice_of_a_trace_keeps_its_chain_numbers(ridge_run):

@@ -12,7 +12,6 @@ from numpyro import sample
 
 from leapwatch._findings.draws import correlation, funnel
 from leapwatch._findings.evidence import Evidence
-from leapwatch._findings.model.repeated_rows import repeated_rows
 from leapwatch._findings.outcome import PASSED, Failed, NotRun
 from leapwatch._findings.shape import (
     centred,
@@ -187,18 +186,6 @@ def test_only_a_model_with_predictors_is_told_to_centre_them(has_predictor):
 
     evidence = evidence_of(model, {"a": noise(1, *SHAPE), "b": noise(2, *SHAPE) / 50})
     assert bool(evidence.model.target.structure.predictors) == has_predictor
-
-
-@pytest.mark.parametrize(("cells", "is_found"), [(6, True), (1200, False)])
-def test_rows_that_repeat_are_counted(cells, is_found):
-    x, y = np.resize(noise(0, cells), 1200), (noise(1, 1200) > 0).astype(int)
-
-    def model():
-        sample("y", dist.Bernoulli(logits=sample("slope", dist.Normal()) * x), obs=y)
-
-    finding = repeated_rows(Target(model, (), {}), [np.array([0.3]), np.array([-1.1])])
-    assert bool(finding) == is_found
-    assert not is_found or "only 12 are distinct" in finding.message
 
 
 @pytest.mark.parametrize("log_spread", [0.0, 40.0])

@@ -102,7 +102,14 @@ def test_every_kind_of_finding_is_drawn_whatever_it_names(kind):
     for sites, index in [(("theta", "log_tau"), (2,)), (("theta",), (9, 9)), (("y",), (0,))]:
         drawn = picture(run, lw.Finding(kind, "", sites, index))
         if sites[0] == "theta":
-            about_the_code = ("compile", "slow-backward", "slow-operation", "repeated-rows")
+            about_the_code = (
+                "compile",
+                "slow-backward",
+                "slow-operation",
+                "repeated-rows",
+                "explicit-inverse",
+                "data-work",
+            )
             assert bool(drawn) == (kind not in about_the_code)
         plt.close("all")
 

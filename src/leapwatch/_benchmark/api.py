@@ -11,10 +11,12 @@ from numpyro.infer import init_to_uniform
 from leapwatch._arguments import require_counts, require_model
 from leapwatch._backends.pymc.api import as_model
 from leapwatch._benchmark.alternatives import time_alternatives
-from leapwatch._benchmark.operations import slow_operation, time_operations
+from leapwatch._benchmark.operations import SLOW_SECONDS, slow_operation, time_operations
 from leapwatch._benchmark.passes import time_passes
 from leapwatch._benchmark.programs import Mode
 from leapwatch._benchmark.result import Benchmark
+from leapwatch._benchmark.rewrites.search import slow_code
+from leapwatch._benchmark.rewrites.trial import Trial
 from leapwatch._benchmark.rounds import Budget
 from leapwatch._benchmark.sites import time_sites
 from leapwatch._benchmark.subject import Subject, from_density, from_model
@@ -22,8 +24,10 @@ from leapwatch._benchmark.variants import AXES, environment, variants
 from leapwatch._benchmark.verdicts import slow_backward
 from leapwatch._compat.jax import all_equations, refresh_narrowed_arrays
 from leapwatch._display.task_bar import TaskBar
+from leapwatch._inspection.target import Target
 from leapwatch._model.model import Model
-from leapwatch._types import InitStrategy, Kwargs, ModelFn, PyTree
+from leapwatch._report.report import Finding
+from leapwatch._types import InitStrategy, Kwargs, ModelFn, Position, PyTree
 from leapwatch._wrapper.wrapper import tracing
 
 _SOLVERS = ("while", "custom_vjp")
@@ -59,7 +63,8 @@ def benchmark(
             many as the estimate needs to settle, within ``seconds``.
         cold_rounds: How many rounds to run first and leave out.
         seconds: The time budget for measuring each figure, compilation apart.
-        by_site: Whether to find the cost of each site and of the heaviest operations.
+        by_site: Whether to find the cost of each site and of the heaviest operations, and to try
+            the rewrites that cure slow code.
         compare: Alternatives to time: any of ``"mode"``, ``"precision"`` and ``"device"``.
         versions: Other versions of ``model`` to time, by name. They get the same arguments.
         progress_bar: Whether to show progress on stderr.
@@ -86,7 +91,7 @@ def benchmark(
             return from_model(function, args, kwargs, init_strategy, forward)
         return from_density(function, args, kwargs, position)
 
-    sites, operations, rows = [], [], []
+    sites, operations, rows, cures = [], [], [], []
     with tracing(), TaskBar("benchmark", 2 + by_site + comparing, progress_bar) as bar:
         bar.stage("initialising")
         subject = build(model)
@@ -102,6 +107,9 @@ def benchmark(
             operations = time_operations(
                 Model(model, args, kwargs), subject.position, whole, forward
             )
+            if whole.seconds >= SLOW_SECONDS:
+                bar.say("rewrites")
+                cures = _cures(Target(model, args, kwargs), subject.position, forward)
         if comparing:
             bar.stage("alternatives")
             builders = {name: partial(build, version) for name, version in versions.items()}
@@ -127,10 +135,15 @@ def benchmark(
         alternatives=tuple(rows),
         findings=(
             *slow_backward(value, gradient, sites, dimension, forward, has_solver),
-            *filter(None, [slow_operation(operations)]),
+            *(cures or filter(None, [slow_operation(operations)])),
         ),
         operations=tuple(operations),
     )
+
+
+def _cures(target: Target, position: Position, forward: bool) -> list[Finding]:
+    # A target has all the rows, and so is not the model that was timed if that takes a subsample.
+    return [] if target.subsampled else slow_code(Trial(target, position, forward))
 
 
 def _check_options(versions: object, seconds: object, axes: list[str]) -> None:

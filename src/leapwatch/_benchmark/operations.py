@@ -1,20 +1,28 @@
 """Which of a gradient's operations take its time, and which lines of the model they come from."""
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
+from leapwatch._benchmark.interpreter import (
+    FACTORISATIONS,
+    LOOPS,
+    Interpreter,
+    Operand,
+    are_constant,
+    arrays,
+    rough_work,
+)
 from leapwatch._benchmark.rounds import Budget, time_in_turns
-from leapwatch._compat.jax import evaluate
+from leapwatch._compat.jax import all_equations, evaluate
 from leapwatch._model.model import Model
-from leapwatch._model.program import compile_quickly, feeding
+from leapwatch._model.program import compile_quickly
 from leapwatch._model.source import Place, place_of
 from leapwatch._pickles import stored
 from leapwatch._report.phrasebook import Phrasebook
@@ -24,24 +32,11 @@ from leapwatch._timing.running import Estimate
 from leapwatch._types import Array, Position
 
 _TIMED, _SHOWN = 8, 4
-_CALLS = {
-    "jit",
-    "pjit",
-    "closed_call",
-    "custom_jvp_call",
-    "custom_vjp_call",
-    "checkpoint",
-    "remat2",
-}
-_FACTORISATIONS = {"cholesky", "lu", "eigh", "svd", "qr", "triangular_solve"}
-_LOOPS = {"scan", "while"}
 # The compiler fuses whatever else there is, so that it has no time of its own.
-_UNFUSED = (
-    _FACTORISATIONS | _LOOPS | {"dot_general", "conv_general_dilated", "fft", "sort", "cumsum"}
-)
+_UNFUSED = FACTORISATIONS | LOOPS | {"dot_general", "conv_general_dilated", "fft", "sort", "cumsum"}
 _MOSTLY = 0.5
 # A gradient that is quicker than this has no operation worth rewriting.
-_SLOW_SECONDS = 50e-6
+SLOW_SECONDS = 50e-6
 _LARGE = 30
 
 
@@ -67,25 +62,22 @@ class OperationCost:
 
 class _Call(NamedTuple):
     equation: JaxprEqn
-    place: Place | None
-    is_constant: bool
+    place: Place
 
 
 def time_operations(
     model: Model, position: Position, whole: Estimate, forward: bool
 ) -> list[OperationCost]:
     """``whole`` is the time of the gradient that they are part of."""
-    if whole.seconds < _SLOW_SECONDS:
+    if whole.seconds < SLOW_SECONDS:
         return []
     places = {name: site.place for name, site in model.survey.sites.items()}
     calls, inputs = _heavy_calls(model, position, forward)
     lines: dict[str, list[tuple[float, _Call, str]]] = {}
     for call, values in zip(calls, inputs, strict=True):
         seconds = _time_alone(call.equation, values)
-        # The compiler may have moved work on constants out of the loop.
-        if call.place and not (call.is_constant and seconds > 1.5 * whole.seconds):
-            cure = _cure(call, values, model.wording)
-            lines.setdefault(call.place.location, []).append((seconds, call, cure))
+        cure = _cure(call, values, model.wording)
+        lines.setdefault(call.place.location, []).append((seconds, call, cure))
     total = max(whole.seconds, sum(seconds for timed in lines.values() for seconds, _, _ in timed))
     rows = []
     for line, timed in lines.items():
@@ -103,7 +95,7 @@ def slow_operation(rows: Sequence[OperationCost]) -> Finding | None:
     if not rows or rows[0].share < (_MOSTLY / 2 if rows[0].advice else _MOSTLY):
         return None
     top = rows[0]
-    if not top.advice and not set(top.operations) & (_FACTORISATIONS | _LOOPS):
+    if not top.advice and not set(top.operations) & (FACTORISATIONS | LOOPS):
         return None
     message = (
         f"{percent(top.share)} of a gradient's time goes to {listed(top.operations)} at "
@@ -130,60 +122,32 @@ def _heavy_calls(
     program = jax.make_jaxpr((jax.jacfwd if forward else jax.grad)(density))(position)
     found: list[tuple[_Call, list[Array]]] = []
 
-    def run(
-        closed: Any, given: list[tuple[Array, bool]], outer: Place | None
-    ) -> list[tuple[Array, bool]]:
-        """Evaluate a program, with calls inlined. Each value goes with whether it is constant."""
-        jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
-        known = dict(
-            zip(
-                [*jaxpr.constvars, *jaxpr.invars],
-                [*((c, True) for c in consts), *given],
-                strict=True,
-            )
-        )
+    def locate(equation: JaxprEqn) -> Place | None:
+        scope = re.search(r"leapwatch_site_(\d+)", str(equation.source_info.name_stack))
+        return place_of(equation) or (places[int(scope[1])] if scope else None)
 
-        def read(atoms: Sequence[Any]) -> list[tuple[Array, bool]]:
-            return [(a.val, True) if isinstance(a, Literal) else known[a] for a in atoms]
-
-        for equation in feeding(jaxpr.eqns, jaxpr.outvars):
-            name, inputs = equation.primitive.name, read(equation.invars)
-            scope = re.search(r"leapwatch_site_(\d+)", str(equation.source_info.name_stack))
-            place = place_of(equation) or (places[int(scope[1])] if scope else outer)
-            if name in _CALLS:
-                outputs = run(
-                    equation.params.get("jaxpr", equation.params.get("call_jaxpr")), inputs, place
-                )
-            else:
-                values, constant = [x for x, _ in inputs], all(flag for _, flag in inputs)
-                outputs = [(x, constant) for x in evaluate(equation, values)]
-                if name in _UNFUSED:
-                    found.append((_Call(equation, place, constant), values))
-            known.update(zip(equation.outvars, outputs, strict=True))
-        return read(jaxpr.outvars)
+    def note(equation: JaxprEqn, inputs: list[Operand], place: Place | None) -> None:
+        # The compiler takes work on constants out of the sampler's loop.
+        if place and equation.primitive.name in _UNFUSED and not are_constant(inputs):
+            found.append((_Call(equation, place), arrays(inputs)))
 
     def inputs_of_largest(leaves: list[jax.Array]) -> list[list[Array]]:
-        run(program, [(leaf, False) for leaf in leaves], None)
-        found.sort(key=lambda pair: -_work(pair[0].equation))
+        Interpreter(note, locate=locate).run(program, [Operand(leaf, False) for leaf in leaves])
+        found.sort(key=lambda pair: -rough_work(pair[0].equation))
         return [values for _, values in found[:_TIMED]]
 
     inputs = compile_quickly(inputs_of_largest)(jax.tree.leaves(position))
     return [call for call, _ in found[:_TIMED]], inputs
 
 
-def _work(equation: Any) -> float:
-    """A rough count of arithmetic, which only decides what is worth timing."""
-    name = equation.primitive.name
-    shapes = [atom.aval.shape for atom in (*equation.invars, *equation.outvars)]
-    largest = max(map(math.prod, shapes), default=0)
-    if name in _LOOPS:
-        return math.inf
-    if name == "dot_general":
-        contracted = equation.params["dimension_numbers"][0][0]
-        return math.prod(shapes[-1]) * math.prod(shapes[0][axis] for axis in contracted)
-    if name in _FACTORISATIONS:
-        return math.prod(shapes[-1 if name == "triangular_solve" else 0]) * shapes[0][-1]
-    return largest
+def may_have_a_cure(equations: Sequence[JaxprEqn]) -> bool:
+    """Whether some matrix is large enough for `time_operations` to have advice on it."""
+    return any(
+        len(shape := getattr(atom.aval, "shape", ())) >= 2 and min(shape[-2:]) >= _LARGE
+        for equation in all_equations(equations)
+        if equation.primitive.name in {*FACTORISATIONS, "dot_general"}
+        for atom in equation.invars
+    )
 
 
 def _time_alone(equation: JaxprEqn, inputs: list[np.ndarray]) -> float:
@@ -205,21 +169,19 @@ def _time_alone(equation: JaxprEqn, inputs: list[np.ndarray]) -> float:
 def _cure(call: _Call, inputs: list[np.ndarray], wording: Phrasebook) -> str:
     name = call.equation.primitive.name
     matrices = [np.asarray(x) for x in inputs if np.ndim(x) >= 2 and min(x.shape[-2:]) > 1]
-    if name in _FACTORISATIONS and matrices and matrices[0].shape[-1] >= _LARGE:
-        if not np.any(np.triu(matrices[0], 1)) and not np.any(np.tril(matrices[0], -1)):
-            return (
-                "The matrix is diagonal, yet it is factorised at every gradient: use "
-                f"{wording.normal} with the square root of its diagonal as the scale."
-            )
-        if call.is_constant and name != "triangular_solve":
-            return (
-                "The matrix is constant, yet it is factorised at every gradient: factorise it "
-                f"once outside the model, and pass the factor, as {wording.factor_argument} "
-                "takes it."
-            )
+    if name in FACTORISATIONS and matrices and _is_large_diagonal(matrices[0]):
+        return (
+            "The matrix is diagonal, yet it is factorised at every gradient: use "
+            f"{wording.normal} with the square root of its diagonal as the scale."
+        )
     if name == "dot_general" and any(map(_is_one_hot, matrices)):
         return "One factor is a one-hot matrix: index with its groups, as in effect[group]."
     return ""
+
+
+def _is_large_diagonal(matrix: np.ndarray) -> bool:
+    is_diagonal = not (np.triu(matrix, 1).any() or np.tril(matrix, -1).any())
+    return is_diagonal and matrix.shape[-1] >= _LARGE
 
 
 def _is_one_hot(matrix: np.ndarray) -> bool:

@@ -41,7 +41,7 @@ class Benchmark:
         environment: The device and the libraries' versions.
         sites: The cost by site, costliest first.
         alternatives: The rows of the comparison, led by the model as given.
-        findings: Any ``slow-backward`` and ``slow-operation`` findings.
+        findings: Those about slow code, such as ``slow-backward`` and ``repeated-rows``.
         operations: The lines whose heavy operations cost most, if the gradient takes over 50 µs.
     """
 

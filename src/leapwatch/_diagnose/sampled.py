@@ -9,21 +9,23 @@ import jax
 import numpy as np
 from numpyro.infer import HMC, BarkerMH
 
-from leapwatch._benchmark.operations import OperationCost, time_operations
+from leapwatch._benchmark.operations import OperationCost, may_have_a_cure, time_operations
 from leapwatch._benchmark.passes import gradient_cost
+from leapwatch._benchmark.rewrites.search import slow_code
+from leapwatch._benchmark.rewrites.trial import Trial
 from leapwatch._compat import numpyro as private
 from leapwatch._driver.observations import all_finite
 from leapwatch._driver.results import state_of
 from leapwatch._findings.evidence import Evidence
 from leapwatch._findings.model.large_program import large_program
 from leapwatch._findings.model.no_data import prior_remark
-from leapwatch._findings.model.repeated_rows import repeated_rows
 from leapwatch._geometry.health import Failure
 from leapwatch._geometry.run import Run
 from leapwatch._inspection.inspection import Inspection
 from leapwatch._inspection.target import Target
 from leapwatch._model.layout import spaced
 from leapwatch._model.model import Model
+from leapwatch._model.translated import translation_of
 from leapwatch._model.trees import named_leaves
 from leapwatch._record.record import Record
 from leapwatch._replay.trajectory import Trajectory
@@ -122,11 +124,21 @@ class SampledDensity:
     def unrolled_loop(self) -> Finding | None:
         return self._model and large_program(self._target)
 
-    def repeated_rows(self) -> Finding | None:
+    def slow_code(self, can_time: bool) -> list[Finding]:
         if self._model is None:
-            return None
-        rng, start = np.random.default_rng(0), self._target.layout.join(self._position)
-        return repeated_rows(self._target, list(start + rng.normal(0, 0.1, (3, len(start)))))
+            return []
+        return slow_code(Trial(self._target, self._position, self._forward, can_time))
+
+    @property
+    def may_have_a_wasteful_matrix(self) -> bool:
+        return self._model is not None and may_have_a_cure(self._target.equations)
+
+    @property
+    def compiles_its_data(self) -> bool:
+        """Whether the model has arguments, which the sampler's loop holds as constants."""
+        if self._mcmc is None or self._model is None or translation_of(self._model):
+            return False
+        return any(self._arguments) and not private.jits_model_args(self._mcmc)
 
     def operations(self, whole: Estimate) -> list[OperationCost]:
         if self._model is None:

@@ -23,7 +23,7 @@ def write_report(
 ) -> Report:
     run = evidence.run
     blame = find_bottleneck(evidence, found, model, outlook)
-    findings = (*found.findings, blame.finding) if blame.finding else found.findings
+    findings = (*found.findings, *blame.findings)
     lines = [
         _opening(run, found),
         model.remark if model else None,
@@ -31,7 +31,7 @@ def write_report(
         _product_line(run, evidence.least_ess),
         _draws_line(evidence, found),
         str(outlook) if outlook and run.length < FEWEST_FOR_GEOMETRY else None,
-        f"Bottleneck: {blame.bottleneck or 'none found'}. {blame.reason}",
+        str(blame),
         *tuning_lines(run.settings),
         _tuning_offer(run, found),
         not_looked_at(run, _notes(run, found, model)),

@@ -24,7 +24,14 @@ _BY_STATISTIC = {
     Kind.LOW_ENERGY: ("energy", "energy"),
 }
 _IN_THE_GRADIENT = {Kind.BIAS, Kind.NONFINITE_GRADIENT, Kind.WRONG_GRADIENT, Kind.NO_GRADIENT}
-_NOT_IN_THE_DRAWS = {Kind.COMPILE, Kind.SLOW_BACKWARD, Kind.SLOW_OPERATION, Kind.REPEATED_ROWS}
+_NOT_IN_THE_DRAWS = {
+    Kind.COMPILE,
+    Kind.SLOW_BACKWARD,
+    Kind.SLOW_OPERATION,
+    Kind.REPEATED_ROWS,
+    Kind.EXPLICIT_INVERSE,
+    Kind.DATA_WORK,
+}
 
 # A figure and its caption.
 Picture = tuple[Figure, str]

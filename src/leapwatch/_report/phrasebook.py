@@ -56,9 +56,10 @@ _TABLE: dict[str, Options] = {
             "give it dist.ImproperUniform(dist.constraints.ordered_vector, ...), and add its "
             "present prior with numpyro.factor"
         ),
-        "weights": "numpyro.handlers.scale(scale=counts)",
+        "weights": "numpyro.handlers.scale(scale=counts) around that site alone",
         "observed": "obs=",
         "normal": "dist.Normal",
+        "marginal": "dist.MultivariateNormal(m, C + noise**2 * jnp.eye(len(C)))",
         "zero_sum": "dist.ZeroSumNormal",
         "where": "jnp.where",
         "log_tail": (
@@ -69,7 +70,10 @@ _TABLE: dict[str, Options] = {
         "vector_site": "one site in a numpyro.plate",
         "scan": "jax.lax.scan",
         "scan_of_sites": "numpyro.contrib.control_flow.scan",
-        "factor_argument": "scale_tril=",
+        "cholesky": (
+            "L = jnp.linalg.cholesky(K). Then inv(K) @ b is jax.scipy.linalg.cho_solve((L, True), "
+            "b), and log det K is 2 * jnp.log(jnp.diag(L)).sum()."
+        ),
         "leave_out": "Drop it, or mask it with numpyro.handlers.mask.",
         "default_start": "The default start ignores the prior, and lies midway between any bounds.",
         "unknown_line": "an unknown line",
@@ -160,6 +164,7 @@ _TABLE: dict[str, Options] = {
         "weights": "a pm.Potential of counts * pm.logp(...)",
         "observed": "observed=",
         "normal": "pm.Normal",
+        "marginal": "pm.MvNormal(..., mu=m, cov=C + noise**2 * np.eye(n))",
         "zero_sum": "pm.ZeroSumNormal",
         "where": "pm.math.switch",
         "log_tail": "pm.Censored, or pm.logcdf of the mirrored value",
@@ -168,7 +173,10 @@ _TABLE: dict[str, Options] = {
         "vector_site": "one variable with dims or a shape",
         "scan": "pytensor.scan",
         "scan_of_sites": "a time series such as pm.AR",
-        "factor_argument": "chol=",
+        "cholesky": (
+            "L = pt.linalg.cholesky(K), with pytensor.tensor as pt. Then inv(K) @ b is "
+            "pt.linalg.cho_solve((L, True), b), and log det K is 2 * pt.log(pt.diag(L)).sum()."
+        ),
         "leave_out": "Drop it from the data.",
         "default_start": "PyMC's start is up to 1 from the initial value, in unconstrained space.",
     },

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from leapwatch._types import Index
 
 _MOST_LISTED = 4
-_STATEMENT_BREAK = r"; (?=from |import |jax\.|\w+ = |draws\[|\w+\.Deterministic\()"
+_STATEMENT_BREAK = r"; (?=from |import |jax\.|\w+(?:, \w+)* = |draws\[|\w+\.Deterministic\()"
 
 
 def rounded(value: float) -> str:

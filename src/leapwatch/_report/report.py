@@ -53,6 +53,8 @@ class Kind(StrEnum):
     LABEL_SWITCHING = "label-switching"
     LATENT_NORMAL = "latent-normal"
     REPEATED_ROWS = "repeated-rows"
+    EXPLICIT_INVERSE = "explicit-inverse"
+    DATA_WORK = "data-work"
 
 
 @stored

@@ -54,9 +54,9 @@ def _word(posterior: ModelAtDraws, site: str, outcome: str) -> Draft:
         "less as the other parameters move, so no one step size suits them."
     )
     edit = (
-        'Integrate them out, which leaves {left} with the same posterior: give "{outcome}" a '
-        "multivariate normal whose covariance is theirs plus the noise's. For a time series, a "
-        "Kalman filter computes that."
+        'Integrate them out, which leaves {left} with the same posterior: give "{outcome}" '
+        "{marginal}, where m and C are the mean and covariance that they give its mean, and noise "
+        "is its scale. For a time series, a Kalman filter computes that density."
     )
     facts = {"left": left, "outcome": outcome}
     return Draft(Kind.LATENT_NORMAL, message, (site, outcome), edit=edit, facts=facts)

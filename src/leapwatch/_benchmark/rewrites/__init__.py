@@ -1,0 +1,1 @@
+"""Slow code that has a known cure. Each is rewritten in the traced program, and tried."""
