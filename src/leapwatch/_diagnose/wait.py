@@ -17,6 +17,7 @@ _KEPT = (
     "A tuned run keeps what it compiles: the next fit of this model skips that, with new data of "
     "the same shapes or edited numbers too."
 )
+_LOADED = "Its compiled loop was reused, so the time went to tracing and loading."
 _AS_ARGUMENTS = "With jit_model_args=True, new data of the same shapes reuse the loop."
 _CACHE = "JAX's cache keeps compiled programs for the next process: " + code(
     "import jax",
@@ -74,7 +75,7 @@ def cure_of_start_up(run: Run, model: SampledDensity | None) -> str:
     if run.words.is_foreign:
         return ""
     if run.is_tuned:
-        return _KEPT if run.timing.compile_seconds >= run.timing.init_seconds else ""
+        return _KEPT if run.timing.compilations else _LOADED
     as_arguments = _AS_ARGUMENTS if model and model.compiles_its_data else None
     is_cached = bool(jax.config.jax_compilation_cache_dir)
     return sentences(as_arguments, None if is_cached else _CACHE)
