@@ -5,6 +5,7 @@ Run it with no argument for every figure, or with the names of some sections.
 
 import statistics
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -71,6 +72,23 @@ def driver():
         markdown(name, str(lw.Estimate(truth, 0, 0, True)), *(f"{each:.2f}" for each in ratios))
 
 
+def whole_runs():
+    """Warmup, initialisation and the bar are included. Only the first run's compiling is not."""
+    heading("A run again.", "Rows", "Gradient", "Bare loop", "Time ÷ bare loop")
+    for rows in (50, 5000, 150_000):
+        args = logistic_data(rows)
+        mcmc = lw.MCMC(infer.NUTS(logistic), num_warmup=200, num_samples=1)
+        mcmc.run(KEY, *args)
+        first, loop = mcmc.sampler.init(KEY, 200, None, args, {}), BareLoop(mcmc.sampler, args)
+        mcmc.num_samples = loop.iterations_for(mcmc.last_state, RUN_SECONDS)
+        loop(first, 1)
+        ours = partial(seconds, partial(mcmc.run, KEY, *args))
+        pairs = list(in_turn(ours, partial(loop, first, 200 + mcmc.num_samples), DRIVER_PAIRS))
+        ratio = statistics.median(taken / bare for taken, (bare, _) in pairs)
+        bare = statistics.median(bare for _, (bare, _) in pairs)
+        markdown(f"{rows:,}", str(mcmc.timing.gradient), f"{bare:.1f} s", f"{ratio:.2f}")
+
+
 def drift():
     """The final figure against the wall clock, where a gradient gets ten times as costly."""
     y = recursion_data(2000)[0]
@@ -115,7 +133,7 @@ def numpyros_bar():
     print(f"\nNumPyro's bar ÷ ours, eight schools, 1000 + 20,000 iterations: {ratio:.1f}")
 
 
-SECTIONS = (driver, drift, numpyros_bar)
+SECTIONS = (driver, whole_runs, drift, numpyros_bar)
 
 if __name__ == "__main__":
     with unseen_terminal():

@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from leapwatch._backends.numpyro.start import Request
 from leapwatch._checkpoint import identity, store
 from leapwatch._checkpoint.behaviour import differs_at_draws, first_step
+from leapwatch._checkpoint.identity import OtherRun
 from leapwatch._checkpoint.stored_rows import MOST_HELD_BYTES
 from leapwatch._checkpoint.stored_run import StoredRun
 from leapwatch._compat.numpyro import model_of
@@ -30,13 +31,6 @@ _MIN_INTERVAL, _MAX_INTERVAL = 1.0, 30.0
 # Saves may take up this share of the time, and an interval may be this share of the run so far.
 _SHARE = 0.03
 _RESUMED = ("rows", "tallies", "latest", "running_seconds", "postprocess_seconds", "lost")
-
-
-class OtherRun(ValueError):
-    """The store at a checkpoint's path is not this run's."""
-
-    path: Path
-    cause: str
 
 
 class Checkpoint:

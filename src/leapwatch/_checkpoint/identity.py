@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import platform
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -27,6 +28,13 @@ from leapwatch._model.trees import host_leaves, is_key
 from leapwatch._types import Array, Message, Options, PyTree
 from leapwatch._warmup.kernel import TunedHMC
 from leapwatch._warmup.stored import as_before_trials
+
+
+class OtherRun(ValueError):
+    """The store at a checkpoint's path is not this run's."""
+
+    path: Path
+    cause: str
 
 
 def environment() -> dict[str, str]:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpyro.infer
 
-from leapwatch._checkpoint.checkpoint import OtherRun
+from leapwatch._checkpoint.identity import OtherRun
 from leapwatch._compat import numpyro as private
 from leapwatch._compat import python
 from leapwatch._compat.jax import under_transform

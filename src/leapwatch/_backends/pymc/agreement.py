@@ -7,8 +7,8 @@ import numpy as np
 
 from leapwatch._backends.pymc.evaluate import Points
 from leapwatch._model.model import Model
-from leapwatch._model.program import compile_quickly
 from leapwatch._model.translated import Translated, precision_of
+from leapwatch._programs.shared import compile_shared
 from leapwatch._report.phrases import quoted
 from leapwatch._wrapper.wrapper import tracing
 
@@ -22,8 +22,8 @@ def require_agreement(
     """``lp`` and ``gradient`` are PyMC's at the points. Raises ``ValueError`` if ours differ."""
     with tracing(), precision_of(model):
         at_point = jax.value_and_grad(Model(model, (), {}).density)  # type: ignore[arg-type]
-        at_each = compile_quickly(lambda every: jax.lax.map(at_point, every))
-        our_lp, our_gradient = jax.device_get(at_each(dict(points)))
+        at_each = jax.jit(lambda every: jax.lax.map(at_point, every)).trace(dict(points))
+        our_lp, our_gradient = jax.device_get(compile_shared(at_each).result()(dict(points)))
     tolerance = _TOLERANCES["float64" if model.is_double else "float32"]
     if fault := _fault(our_lp, lp, tolerance):
         raise ValueError(f"the log-density {fault}.")
