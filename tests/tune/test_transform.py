@@ -25,6 +25,8 @@ from leapwatch._warmup.wiring import find_wiring
 from tests.models import noise
 from tests.models.small import bowl
 
+SMALL = [f"small{i}" for i in range(4)]
+
 
 def everything():
     scales = sample("scales", dist.HalfNormal(1).expand([2]))
@@ -39,6 +41,9 @@ def everything():
     level = sample("level", dist.Normal(0, 3))
     means = [jnp.log(inner), pairs.ravel(), level + noise(0, 5, 3) @ weights, walk, by_hand]
     sample("y", dist.Normal(jnp.concatenate(means), 0.5), obs=noise(1, 20))
+    for i in range(4):
+        small = sample(f"small{i}", dist.Normal(outer[0], tau).expand([1 + i % 2]))
+        sample(f"near{i}", dist.Normal(small, 0.5), obs=noise(i, len(small)))
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -72,7 +77,9 @@ def test_each_kind_of_effect_is_found():
         "inner": "independent",
         "pairs": "correlated",
         "weights": "coupled",
+        **dict.fromkeys(SMALL, "independent"),
     }
+    assert set(SMALL) <= set(space.wiring.joined) <= {*SMALL, "inner"}
     assert {site: own.kind for site, own in space.wiring.effects.items()} == kinds
     assert "level" in space.layout.owners[space.wiring.effects["weights"].rivals]
     blocks = {
@@ -121,7 +128,7 @@ def test_given_their_scales_normal_effects_become_standard_normal():
     y = noise(2, probe.space.layout.size)
     x = probe.to_model(admitted, y)
     slope = probe.from_model(admitted, x, probe.slope(x))[1]
-    columns = probe.space.layout.columns(["pairs", "weights", "walk", "z"])
+    columns = probe.space.layout.columns(["pairs", "weights", "walk", "z", *SMALL])
     np.testing.assert_allclose(slope[columns], y[columns], atol=0.02)
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 from leapwatch._report.phrases import subscript
@@ -38,7 +39,15 @@ class Layout:
         return np.array([i for site in sites for i in self.ranges[site]], int)
 
     def split(self, flat: Array) -> dict[str, Any]:
-        return {site: flat[span].reshape(self.shapes[site]) for site, span in self.spans.items()}
+        parts: Sequence[Array]
+        if isinstance(flat, jax.core.Tracer) and len(self.shapes) > 1:
+            # The derivative of a slice is as long as the whole, for each site.
+            parts = jax.lax.split(flat, list(map(len, self.ranges.values())))
+        else:
+            parts = [flat[span] for span in self.spans.values()]
+        return {
+            k: x.reshape(shape) for (k, shape), x in zip(self.shapes.items(), parts, strict=True)
+        }
 
     def join(self, position: Mapping[str, Array]) -> np.ndarray:
         """The inverse of `split`."""

@@ -37,6 +37,7 @@ def plain_wiring(wiring: Wiring) -> Options:
         "blocks": [own._asdict() for own in wiring.blocks],
         "latent": wiring.latent._asdict() if wiring.latent else None,
         "released": list(wiring.released),
+        "joined": list(wiring.joined),
     }
 
 
@@ -47,7 +48,7 @@ def wiring_from(plain: Options) -> Wiring:
     }
     blocks = [BlockWires(**own) for own in plain.get("blocks", ())]
     latent = LatentWires(**plain["latent"]) if plain.get("latent") else None
-    return Wiring(effects, blocks, latent, plain.get("released", ()))
+    return Wiring(effects, blocks, latent, plain.get("released", ()), plain.get("joined", ()))
 
 
 def plain_transform(transform: Transform) -> Options:

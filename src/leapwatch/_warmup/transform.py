@@ -147,6 +147,7 @@ class Space:
             return Mapped(flat, 0.0), {}
         given, volumes, priors = self.layout.split(flat), {}, {}
         made = dict(given)
+        waiting: dict[str, tuple[Array, ...]] = {}
 
         def value(site: Message) -> Array | None:
             if (name := site["name"]) not in given or site["type"] != "sample":
@@ -157,14 +158,23 @@ class Space:
                 if len(wires.rivals):
                     rivals = self._columns(given if back else made, wires.rivals)
                     fit = fit._replace(pull=fit.pull - product(fit.cross, rivals))
-                made[name], volumes[name] = change(prior, fit, given[name], back)
                 if back:
                     priors[name] = jnp.sum(prior.log_prob(given[name]))
+                if name in self.wiring.joined:
+                    waiting[name] = prior.loc, prior.scale, *fit[:3], given[name]
+                    # No effect reads it. If one did, this would still be the same both ways.
+                    return biject_to(site["fn"].support)(jnp.ones_like(given[name]))
+                made[name], volumes[name] = change(prior, fit, given[name], back)
             return biject_to(site["fn"].support)((given if back else made)[name])
 
         with numpyro.validation_enabled(False):
             self.model.run(value)
-        return Mapped(self.flatten(list(made.values())), sum(volumes.values())), priors
+        volume = sum(volumes.values())
+        if waiting:
+            layout = Layout({site: self.layout.shapes[site] for site in waiting})
+            values, own = _joined(list(waiting.values()), back)
+            made, volume = made | layout.split(values), volume + own
+        return Mapped(self.flatten(list(made.values())), volume), priors
 
     def _columns(self, values: dict[str, jax.Array], columns: np.ndarray) -> jax.Array:
         """Some whole sites' columns, without a copy of all the others."""
@@ -234,6 +244,14 @@ def _independent(prior: dist.Distribution, fit: EffectFit, value: jax.Array, bac
     width = jnp.where(fit.on, scale * jax.lax.rsqrt(shrunk), 1)
     made = (turned(value, False) - mean) / width if back else turned(mean + width * value, True)
     return Mapped(made, jnp.sum(jnp.log(width)))
+
+
+def _joined(effects: list[tuple[Array, ...]], back: bool) -> Mapped:
+    """Each effect is its prior's location and scale, the first parts of its fit, and its value."""
+    parts = [[jnp.broadcast_to(x, own[-1].shape).ravel() for x in own] for own in effects]
+    loc, scale, on, pull, curvature, value = map(jnp.concatenate, zip(*parts, strict=True))
+    prior = dist.Normal(loc, scale, validate_args=False)
+    return _independent(prior, EffectFit(on, pull, curvature, np.zeros(0)), value, back)
 
 
 def _correlated(prior: dist.Distribution, fit: EffectFit, value: jax.Array, back: bool) -> Mapped:

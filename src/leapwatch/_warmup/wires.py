@@ -47,9 +47,15 @@ class LatentWires(NamedTuple):
 
 
 class Wiring(NamedTuple):
-    """``released`` is the fixed centring of a kernel from a pickle of format 1."""
+    """All that can be recentred in one model.
+
+    Attributes:
+        released: The fixed centring of a kernel from a pickle of format 1.
+        joined: Small effects that no other depends on, which are recentred as one vector.
+    """
 
     effects: Mapping[str, EffectWires] = MappingProxyType({})
     blocks: Sequence[BlockWires] = ()
     latent: LatentWires | None = None
     released: Sequence[Options] = ()
+    joined: Sequence[str] = ()

@@ -33,6 +33,8 @@ _MOST_DRIFT = 0.3
 _ROUNDINGS = 64
 # A latent block has sites of at least this size, and its Hessian costs the cube of the whole.
 _FEWEST_LATENT, _MOST_LATENT = 8, 400
+# Many small sites, as from a Python loop, cost far more in operations than in arithmetic.
+_FEWEST_JOINED, _LARGEST_JOINED = 4, 32
 
 Kinds = dict[str, EffectKind]
 
@@ -53,7 +55,20 @@ def find_wiring(probe: Probe) -> Wiring:
             for s, kind in kinds.items()
         }
         blocks = _blocks(probe, structure, kinds, point)
-        return Wiring(effects, blocks, _latent(probe, structure, point))
+        latent = _latent(probe, structure, point)
+        return Wiring(effects, blocks, latent, joined=_joined(space, structure, effects))
+
+
+def _joined(space: Space, structure: Structure, effects: dict[str, EffectWires]) -> list[str]:
+    needed = {parent for site in effects for parent in structure.inputs[site].every}
+    needed.update(*(space.layout.owners[wires.rivals] for wires in effects.values()))
+    sites = [
+        site
+        for site, wires in effects.items()
+        if wires.kind == "independent" and site not in needed
+        if len(space.layout.ranges[site]) <= _LARGEST_JOINED
+    ]
+    return sites if len(sites) >= _FEWEST_JOINED else []
 
 
 def _latent(probe: Probe, structure: Structure, point: np.ndarray) -> LatentWires | None:
@@ -115,10 +130,12 @@ def _effects(probe: Probe, structure: Structure, point: np.ndarray) -> Kinds:
                 kinds[name] = "coupled" if np.size(prior.scale) == 1 else "independent"
 
     jax.eval_shape(look)
-    for site, kind in kinds.items():
+    reached = {site: {site, *structure.children(site)} for site in kinds}
+    for i, (site, kind) in enumerate(kinds.items()):
         columns = layout.columns([site])
         # A later effect that follows this one couples its elements, whatever the data do.
-        is_followed = site != list(kinds)[-1] and 1 < len(columns) <= _MOST_RIVALS
+        is_followed = any(reached[site] & reached[later] for later in list(kinds)[i + 1 :])
+        is_followed &= 1 < len(columns) <= _MOST_RIVALS
         if kind == "coupled" and not is_followed and not _are_coupled(probe, point, columns):
             kinds[site] = "independent"
     return kinds
