@@ -2,7 +2,6 @@
 
 import lzma
 import pickle
-import tarfile
 
 import jax
 import numpy as np
@@ -10,20 +9,10 @@ import pytest
 from numpyro.infer import NUTS
 
 import leapwatch as lw
-from leapwatch._driver import loop_cache
 from tests import STORED
 from tests.stored.pickled import Y, groups
 
 SIZES = {"num_warmup": 300, "num_samples": 200, "num_chains": 2, "progress_bar": False}
-LOOPS = loop_cache.SharedLoops()
-
-
-@pytest.fixture
-def folder(tmp_path, _no_shared_loops, monkeypatch):
-    monkeypatch.setattr(loop_cache, "shared", LOOPS)
-    with tarfile.open(STORED / "tuned_runs_format_2.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path
 
 
 def assert_right(mcmc):

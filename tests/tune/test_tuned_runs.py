@@ -1,5 +1,6 @@
 """Runs with ``tune=True``, and the kernel that `tune` returns."""
 
+import contextlib
 import pickle
 
 import jax
@@ -13,23 +14,17 @@ from numpyro.infer import HMC, NUTS, BarkerMH, DiscreteHMCGibbs
 from numpyro.infer.util import ParamInfo
 
 import leapwatch as lw
-from leapwatch._driver import loop_cache
 from leapwatch._driver.results import state_of
 from leapwatch._model.model import Model
+from leapwatch._sampling.collapse import Collapse
 from leapwatch._sampling.mcmc import request_of
-from leapwatch._warmup import plan
+from leapwatch._warmup import adaptation, plan
 from leapwatch._warmup.kernel import tuned_copy
 from leapwatch._warmup.moved import as_moved
 from tests.models.diagnose import EFFECTS, ERRORS, schools
 from tests.models.small import KEY, assert_identical, bowl
 
 SIZES = {"num_warmup": 1000, "num_samples": 1000, "num_chains": 4, "progress_bar": False}
-LOOPS = loop_cache.SharedLoops()
-
-
-@pytest.fixture(autouse=True)
-def _loops_kept_between_tests(_no_shared_loops, monkeypatch):
-    monkeypatch.setattr(loop_cache, "shared", LOOPS)
 
 
 def run(kernel, *args, start=None, **options):
@@ -40,9 +35,7 @@ def run(kernel, *args, start=None, **options):
 
 @pytest.fixture(scope="module")
 def mcmc():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loop_cache, "shared", LOOPS)
-        return run(NUTS(schools))
+    return run(NUTS(schools))
 
 
 def test_the_draws_are_the_users_posterior_with_its_neck(mcmc):
@@ -260,6 +253,34 @@ def test_an_iteration_of_several_transitions_counts_them_all_and_replays_one(mon
     assert stats["n_steps"].mean() > 2.5 * (2 ** stats["tree_depth"] - 1).mean()
     assert lw.replay(mcmc, draw=3).attrs["matches_run"]
     assert "Make 3 transitions for each draw" in lw.to_arviz(mcmc).posterior.attrs["tuning_changes"]
+
+
+def test_a_tuned_kernel_that_only_diverges_gives_way_to_numpyros(monkeypatch, capsys):
+    def with_a_huge_step(chains, *rest, final=adaptation.final):
+        return [chain._replace(step=1e6) for chain in final(chains, *rest)]
+
+    monkeypatch.setattr(adaptation, "final", with_a_huge_step)
+    seen, sizes = [], {"num_warmup": 300, "num_samples": 3000, "num_chains": 2}
+    mcmc = run(NUTS(schools), callbacks=seen.append, progress_rate=70, **sizes)
+    assert "again without tuning, because chain" in capsys.readouterr().err
+    assert_identical(mcmc.get_samples(), run(NUTS(schools), tune=False, **sizes).get_samples())
+    assert mcmc.stop_reason is None
+    assert "tuned" not in state_of(mcmc).sampler
+    assert sum(len(each.stats["lp"]) for each in seen) < 2 * (3300 + 300 + 210)
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 100, 400])
+@pytest.mark.parametrize(("longest", "collapses"), [(99, False), (100, True)])
+def test_only_a_long_stretch_of_divergences_is_a_collapse(chunk, longest, collapses):
+    diverging, collapse = (
+        np.repeat([False, True, False, True, False], [5, 99, 1, longest, 9]),
+        Collapse(),
+    )
+    with contextlib.suppress(lw.StopSampling):
+        for first in range(0, len(diverging), chunk):
+            stats = {"diverging": diverging[first : first + chunk]}
+            collapse(lw.Progress(0, "sampling", first, 1000, lw.Timing(), {}, stats=stats))
+    assert bool(collapse.reason) == collapses
 
 
 def latent_gp():

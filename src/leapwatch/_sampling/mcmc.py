@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -32,6 +33,7 @@ from leapwatch._model.translated import with_current_data
 from leapwatch._model.trees import stack, unstack
 from leapwatch._pickles import Released, stored
 from leapwatch._report.text import encodable, printable
+from leapwatch._sampling.collapse import Collapse
 from leapwatch._sampling.failed_start import explain_subsampling, explained
 from leapwatch._sampling.run import RunOptions, read_callbacks, run_chains
 from leapwatch._timing import clock
@@ -164,7 +166,17 @@ class MCMC(Results, numpyro.infer.MCMC):
         schedule = Schedule(
             self.num_chains, warmup, self.num_samples, self.thinning, self._save_warmup
         )
-        return self._drive(schedule, rng_key, args, kwargs, extra_fields, start)
+        drive = partial(self._drive, schedule, rng_key, args, kwargs, extra_fields)
+        # A checkpoint holds one kernel's draws, and a separate warmup is over.
+        is_whole = warmup and not (self._checkpoint or self._added.checkpoint)
+        is_ours = start.kernel is not self.sampler and not isinstance(self.sampler, TunedHMC)
+        collapse = Collapse() if is_whole and is_ours else None
+        began = clock.now()
+        drive(start, began, collapse)
+        if collapse and self._run and collapse.has_ended(self._run):
+            self._restore_sizes()
+            drive(_Start(self.sampler, start.init_params), began)
+        return None
 
     def warmup(
         self,
@@ -184,7 +196,8 @@ class MCMC(Results, numpyro.infer.MCMC):
         self.post_warmup_state = self._warmed_up = None
         saved = self._save_warmup or collect_warmup
         schedule = Schedule(self.num_chains, self.num_warmup, 0, self.thinning, saved)
-        self._drive(schedule, rng_key, args, kwargs, extra_fields, self._start(init_params))
+        start = self._start(init_params)
+        self._drive(schedule, rng_key, args, kwargs, extra_fields, start, clock.now())
         if self._run and self._run.finished:
             self.post_warmup_state = self.last_state
             self._warmed_up = (self.last_state, self._run)
@@ -270,8 +283,9 @@ class MCMC(Results, numpyro.infer.MCMC):
         kwargs: Kwargs,
         extra_fields: Sequence[str],
         start: _Start,
+        began: float,
+        collapse: Collapse | None = None,
     ) -> None:
-        began = clock.now()
         if not isinstance(extra_fields, tuple | list):
             raise TypeError(f"extra_fields must be a tuple or list of names, not {extra_fields!r}.")
         kwargs = with_current_data(getattr(self.sampler, "model", None), kwargs)
@@ -296,6 +310,7 @@ class MCMC(Results, numpyro.infer.MCMC):
             progress_bar=self.progress_bar,
             max_chunk=self.progress_rate,
             in_order=self.chain_method == "sequential",
+            collapse=collapse,
         )
         steps = explained(_setup(request), request)
         if path := self._checkpoint or self._added.checkpoint:

@@ -18,6 +18,7 @@ from leapwatch._driver.launch import Job, Setup, launch
 from leapwatch._driver.loop_cache import LoopCache
 from leapwatch._driver.state import RunState
 from leapwatch._report.text import printable
+from leapwatch._sampling.collapse import Collapse
 from leapwatch._sampling.stoppers import Converged, ConvergenceChecks, DivergenceLimit, TimeLimit
 from leapwatch._sampling.watcher import Watcher
 from leapwatch._timing import clock
@@ -40,6 +41,7 @@ class RunOptions:
     in_order: bool = False
     checkpoint: "Checkpoint | None" = None
     bar_delay: float = 0.0
+    collapse: Collapse | None = None
 
 
 def read_callbacks(callbacks: Callback | Iterable[Callback] | None) -> tuple[Callback, ...]:
@@ -122,7 +124,7 @@ def run_chains(
         )
         watcher = Watcher(run, driver.note_adaptation, bar.note_ess if bar else None)
         hooks = Hooks(
-            callbacks=(bar, *callbacks) if bar else callbacks,
+            callbacks=[*filter(None, [bar, options.collapse]), *callbacks],
             limit=lambda: min([run.schedule.total, *(check.limit for check in checks)]),
             findings=watcher if is_read or (bar and not stream.is_silenced()) else tuple,
             waiting=bar.waiting if bar else lambda chain, seconds: None,
@@ -141,6 +143,9 @@ def run_chains(
                     wrapper.adopt(run.timing)
             finally:
                 save()
+        if options.collapse and options.collapse.has_ended(run) and not driver.interrupted:
+            say(f"The run begins again without tuning, because {options.collapse.reason}.")
+            return
         if bar:
             bar.finish(run.timing, run.stop_reason, run.chain_timings)
             for line in tuning_lines(run.sampler | {"tuning_steps": run.schedule.warmup}):
