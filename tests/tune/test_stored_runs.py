@@ -2,6 +2,7 @@
 
 import lzma
 import pickle
+import tarfile
 
 import jax
 import numpy as np
@@ -13,6 +14,13 @@ from tests import STORED
 from tests.stored.pickled import Y, groups
 
 SIZES = {"num_warmup": 300, "num_samples": 200, "num_chains": 2, "progress_bar": False}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    with tarfile.open(STORED / "tuned_runs_format_2.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
 
 
 def assert_right(mcmc):
