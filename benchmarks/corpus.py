@@ -23,7 +23,17 @@ from benchmarks.harness import heading, markdown
 
 SIZES = {"num_warmup": 1000, "num_samples": 1000, "num_chains": 4}
 VERDICTS = {True: "trusted", False: "not trusted", None: "unknown"}
-COLUMNS = "Model", "Run", "Verdict", "Findings", "ESS", "Divergences", "Gradients", "Error"
+COLUMNS = (
+    "Model",
+    "Run",
+    "Verdict",
+    "Findings",
+    "ESS",
+    "Divergences",
+    "Gradients",
+    "Seconds",
+    "Error",
+)
 # With an ESS of 400, a mean's Monte Carlo error is 0.05 sds. This is four of those.
 MOST_ERROR, ENOUGH_ESS = 0.2, 400
 
@@ -62,6 +72,8 @@ def judge(name, file):
         "ess": least_ess(mcmc),
         "divergences": int(mcmc.get_extra_fields()["diverging"].sum()),
         "gradients": mcmc.timing.gradient.count,
+        "warmup": mcmc.timing.warmup_seconds,
+        "sampling": mcmc.timing.sampling_seconds,
         "error": published.worst_error(name, mcmc.get_samples()),
     }
 
@@ -77,6 +89,11 @@ def judged(name, way, options):
         yield key, json.loads(file.with_suffix(".json").read_text())
 
 
+def to_enough_ess(row):
+    """Seconds of warmup, and of as much sampling as that ESS takes at the run's own rate."""
+    return row["warmup"] + row["sampling"] * ENOUGH_ESS / max(row["ess"], 1)
+
+
 def show(name, way, key, row):
     markdown(
         name,
@@ -86,6 +103,7 @@ def show(name, way, key, row):
         f"{row['ess']:,.0f}",
         f"{row['divergences']:,}",
         f"{row['gradients']:,}",
+        f"{to_enough_ess(row):.2f}",
         "" if row["error"] is None else f"{row['error']:.2f}",
     )
 
@@ -120,7 +138,8 @@ def main():
     parser.add_argument("--as-judged", action="store_true", help="print the stored verdicts")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
-    heading("The error is the worst of any mean, in the reference's sds.", *COLUMNS)
+    title = f"The seconds are to an ESS of {ENOUGH_ESS}."
+    heading(f"{title} The error is the worst of any mean, in the reference's sds.", *COLUMNS)
     rows, corpus = [], published.corpus_names()
     for name in options.names or [*published.case_names(), *corpus]:
         # The published models are PyMC's, and so in float64. The cases are in float32.

@@ -148,12 +148,15 @@ def test_the_linear_map_has_an_inverse_and_whitens_a_normal_from_any_few_points(
     assert 0.49 < values.min() <= values.max() < 2.01
 
 
-def test_a_map_of_many_columns_takes_its_directions_in_turn_to_the_same_end():
-    size, rng = 1200, np.random.default_rng(0)
-    directions = np.linalg.qr(rng.normal(size=(size, 4)))[0].T * [[1], [1], [0], [0]]
-    linear = LinearMap(np.zeros(size), np.ones(size), directions, np.array([5, 0.1, 1, 1]))
-    v = rng.normal(size=size)
-    np.testing.assert_allclose(compile_quickly(from_standard)(linear, v), from_standard(linear, v))
+@pytest.mark.parametrize(("size", "rank"), [(18, 18), (200, 32), (1200, 32)])
+def test_a_map_of_many_directions_takes_those_in_use_in_turn_to_the_same_end(size, rank):
+    rng, in_turn = np.random.default_rng(0), compile_quickly(from_standard)
+    directions, v = np.linalg.qr(rng.normal(size=(size, rank)))[0].T, rng.normal(size=size)
+    for count in range(rank + 1):
+        is_used = np.arange(rank) < count
+        stretch = np.exp(rng.normal(size=rank) * is_used)
+        linear = LinearMap(np.zeros(size), np.ones(size), directions * is_used[:, None], stretch)
+        np.testing.assert_allclose(in_turn(linear, v), from_standard(linear, v), atol=1e-12)
 
 
 def whitened_walk(outcome):

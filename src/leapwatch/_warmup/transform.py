@@ -36,8 +36,9 @@ from leapwatch._warmup.wires import BlockWires, EffectWires, Wiring
 
 # Below this many dimensions the linear map is a full matrix.
 _MOST_DENSE, _RANK = 100, 32
-# Above this many, its directions are taken in turn, so that those not in use cost nothing.
-_MOST_AT_ONCE = 1000
+# With more directions than this a CPU takes them a few at a time, so that those not in use cost
+# nothing. It takes them singly in more dimensions than this.
+_MOST_AT_ONCE, _FEW, _MOST_FOR_FEW = 16, 4, 1000
 _MOST_LOG_SCALE = 18.0
 
 
@@ -193,14 +194,19 @@ def stretched(linear: LinearMap, v: Array, power: float = 1) -> Any:
     directions, gains = linear.directions, linear.stretch**power - 1
     if not len(gains):
         return v
-    if isinstance(v, np.ndarray) or len(v) <= _MOST_AT_ONCE:
+    if isinstance(v, np.ndarray) or len(gains) <= _MOST_AT_ONCE or jax.default_backend() != "cpu":
         return v + product(product(v, directions.T) * gains, directions)
 
-    def along(i: jax.Array, v: jax.Array) -> jax.Array:
-        direction = jnp.asarray(directions)[i]
-        return v + jnp.asarray(gains)[i] * product(direction, v) * direction
+    count = _FEW if len(v) <= _MOST_FOR_FEW else 1
 
-    return jax.lax.fori_loop(0, jnp.count_nonzero(gains), along, v)
+    def along(i: jax.Array, v: jax.Array) -> jax.Array:
+        # The last few may begin among those before them, which must not count twice.
+        first = jnp.minimum(count * i, len(gains) - count)
+        some, own = (jax.lax.dynamic_slice_in_dim(x, first, count) for x in (directions, gains))
+        own = jnp.where(first + jnp.arange(count) < count * i, 0, own)
+        return v + product(product(some, v) * own, some)
+
+    return jax.lax.fori_loop(0, (jnp.count_nonzero(gains) + count - 1) // count, along, v)
 
 
 def from_standard(linear: LinearMap, v: Array) -> Any:
