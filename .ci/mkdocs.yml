@@ -27,6 +27,7 @@ nav:
       - plots.md
   - Curing it:
       - tune.md
+      - cache.md
       - compare.md
   - Other tools:
       - pymc.md

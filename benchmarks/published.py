@@ -31,10 +31,13 @@ def case_names():
     return names
 
 
-def pymc_model(name):
+def corpus_data(name):
     with gzip.open(CORPUS / name / "data.json.gz") as file:
-        data = json.load(file)
-    return runpy.run_path(str(CORPUS / name / "model.py"))["make_model"](data)
+        return json.load(file)
+
+
+def pymc_model(name):
+    return runpy.run_path(str(CORPUS / name / "model.py"))["make_model"](corpus_data(name))
 
 
 def load(name):

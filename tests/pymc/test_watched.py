@@ -1,5 +1,9 @@
 """Fits that PyMC and Bambi start themselves."""
 
+import lzma
+import pickle
+import sys
+
 import bambi as bmb
 import numpy as np
 import pandas as pd
@@ -7,6 +11,7 @@ import pymc as pm
 import pytest
 
 import leapwatch as lw
+from tests import STORED
 from tests.models import noise
 from tests.models import pymc as models
 
@@ -49,3 +54,17 @@ def test_a_bambi_fit_has_the_draws_that_it_would_have_had():
     plain = model.fit(**options)
     for trace in (watched, lw.to_arviz(runs[-1])):
         np.testing.assert_allclose(trace.posterior["Intercept"], plain.posterior["Intercept"], 1e-6)
+
+
+@pytest.mark.skipif(
+    sys.version_info[:2] != (3, 11) or not pm.__version__.startswith("5.28"),
+    reason="a pickle of a PyMC model needs the Python and the PyMC that made it",
+)
+def test_a_stored_fit_gives_its_draws_its_gradients_and_its_model():
+    run = pickle.loads(lzma.decompress((STORED / "pymc_fit_format_3.pkl.xz").read_bytes()))
+    trace = lw.to_arviz(run)
+    assert trace.posterior["scale"].sum() == pytest.approx(46.43096058042042)
+    loc, scale = trace.posterior["loc"], trace.posterior["scale"]
+    np.testing.assert_allclose(trace.gradients["loc"], (-0.1 - 3 * loc) / scale**2 - loc / 9)
+    assert run.timing.gradient.count > 100
+    assert run.translated().library == "pymc"
