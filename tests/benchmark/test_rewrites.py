@@ -121,11 +121,18 @@ def test_a_benchmark_names_them(monkeypatch):
 def test_the_diagnosis_of_a_run_with_a_costly_gradient_names_them(monkeypatch):
     mcmc = lw.MCMC(NUTS(logistic), num_warmup=200, num_samples=400, progress_bar=False)
     mcmc.run(jax.random.key(0), PATTERNS, HITS)
-    paid = lw.Estimate(1e-3, 0.0, 1000, True)
-    monkeypatch.setattr(type(mcmc._run), "timing", lw.Timing(paid, None, paid, sampling_seconds=3))
-    monkeypatch.setattr(SampledDensity, "cost", lambda _: paid)
-    report = lw.diagnose(mcmc)
-    assert (kinds(report), report.bottleneck) == (["repeated-rows"], "code")
+
+    def judged(gradient, seconds):
+        paid = lw.Estimate(gradient, 0.0, 1000, True)
+        timing = lw.Timing(paid, None, paid, sampling_seconds=seconds)
+        monkeypatch.setattr(type(mcmc._run), "timing", timing)
+        monkeypatch.setattr(SampledDensity, "cost", lambda _: paid)
+        monkeypatch.setattr("leapwatch._diagnose.api._reports", {})
+        report = lw.diagnose(mcmc)
+        return kinds(report), report.bottleneck
+
+    assert judged(1e-3, 3) == judged(50e-6, 30) == (["repeated-rows"], "code")
+    assert judged(50e-6, 3) == ([], None)
 
 
 def saturated(x, y):

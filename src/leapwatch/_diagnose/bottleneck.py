@@ -102,11 +102,13 @@ def _in_the_sampling(
     if takes_many and (is_long or not timing.iteration or run.lacks_gradients):
         bottleneck: Bottleneck = "geometry" if is_long else None
         return Blame(bottleneck, "Each effective draw takes many gradients; cause unknown.")
+    seconds = timing.gradient.seconds if timing.gradient else 0
     if is_long:
-        return _code_or_sampler(run, model, _slow_code(run, model), only_with_cure=False)
-    if model and running >= 1:
+        cures = _slow_code(run, model) if seconds >= _COSTLY_GRADIENT else []
+        return _code_or_sampler(run, model, cures, only_with_cure=False)
+    if model and running >= 1 and seconds >= _WASTEFUL_GRADIENT:
         cures = _slow_code(run, model)
-        if cures or (_is_wasteful(run) and model.may_have_a_wasteful_matrix):
+        if cures or model.may_have_a_wasteful_matrix:
             blame = _code_or_sampler(run, model, cures, only_with_cure=True)
             if blame.findings:
                 return blame
@@ -117,13 +119,9 @@ def _in_the_sampling(
     return Blame(None, f"Warmup and sampling took only {duration(running)}.")
 
 
-def _is_wasteful(run: Run) -> bool:
-    return bool(run.timing.gradient and run.timing.gradient.seconds >= _WASTEFUL_GRADIENT)
-
-
 def _slow_code(run: Run, model: SampledDensity | None) -> list[Finding]:
     # Another library's sampler has its own code for the model, whose cost is not JAX's.
-    return model.slow_code(can_time=not run.words.is_foreign) if model and _is_wasteful(run) else []
+    return model.slow_code(can_time=not run.words.is_foreign) if model else []
 
 
 def _code_or_sampler(
