@@ -129,6 +129,20 @@ def test_each_change_is_listed_once_with_the_elements_that_it_touched():
     assert none == 'Let the width of "z" follow "tau".'
 
 
+@pytest.mark.parametrize(
+    ("first", "subject"), [(1, '"mu" and "theta", which narrow'), (2, '"theta", which narrows')]
+)
+def test_the_verb_agrees_with_the_sites_that_are_named(first, subject):
+    block = BlockWires(np.arange(first, 5), np.array([[0]]), True, False)
+    space = Space(None, None, {"a": 0.0, "mu": 0.0, "theta": np.zeros(3)}, Wiring({}, [block]))
+    transform = space.identity()
+    (fit,) = transform.centring.blocks
+    transform.centring.blocks[0] = fit._replace(powers=np.ones((1, 1)), moving=10 * fit.fixed)
+    rows = Rows.latest(np.ones((1, 4, Rows.width(5))), 4, 4)
+    (said,) = words.changes(space, Tuning(transform, *[None] * 3, Learning(), *[None] * 3), rows)
+    assert said.startswith(f'Non-centre {subject} with "a".')
+
+
 def test_the_states_of_many_meetings_take_bounded_memory_and_a_lost_one_is_named():
     state = np.zeros(1_000_000, np.float32)
     kept = history.History(state)

@@ -98,6 +98,12 @@ def elements(layout: Layout, columns: np.ndarray) -> str:
     return listed(parts)
 
 
+def _is_one(layout: Layout, columns: np.ndarray) -> bool:
+    """Whether `elements` names one thing: a whole site, or a single element."""
+    site, *others = set(layout.owners[columns])
+    return not others and len(columns) in (1, len(layout.ranges[site]))
+
+
 def _conditional(layout: Layout, is_latent: np.ndarray, is_normal: bool) -> str:
     latent = elements(layout, np.flatnonzero(is_latent))
     rest = quoted(list(dict.fromkeys(layout.owners[~is_latent])))
@@ -164,8 +170,9 @@ def _recentred(found: list[_Recentring], layout: Layout) -> Iterator[str]:
         elif wrong.mean() <= 1 - _FEW:
             yield _in_part(own, which, scales, layout)
         elif own.was_centred:
+            verb = "narrows" if _is_one(layout, own.columns) else "narrow"
             yield (
-                f"Non-centre {which}, which narrows with {scales}. By hand: sample standard noise, "
+                f"Non-centre {which}, which {verb} with {scales}. By hand: sample standard noise, "
                 "and multiply it by that scale."
             )
         else:
@@ -181,9 +188,10 @@ def _recentred(found: list[_Recentring], layout: Layout) -> Iterator[str]:
 
 def _in_part(own: _Recentring, which: str, scales: str, layout: Layout) -> str:
     if own.turned:
+        whose = "its" if _is_one(layout, own.columns) else "their"
         return (
             f"Centre {which} by direction, following {scales}: the data say little about "
-            f"{own.weak.mean():.0%} of its directions. No simple edit does the same."
+            f"{own.weak.mean():.0%} of {whose} directions. No simple edit does the same."
         )
     weak = elements(layout, np.sort(own.columns[own.weak]))
     return (
