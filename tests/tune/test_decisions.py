@@ -1,5 +1,7 @@
 """What warmup decides and says, from arrays alone."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -8,11 +10,13 @@ from hypothesis import strategies as st
 from leapwatch._driver import history
 from leapwatch._warmup import plan, words
 from leapwatch._warmup.judge import judge
+from leapwatch._warmup.metric import fit_linear
 from leapwatch._warmup.modes import is_negligible
 from leapwatch._warmup.plan import Allowance, Move
+from leapwatch._warmup.refit import refit
 from leapwatch._warmup.state import Learning, Level, Rows, Tuning
-from leapwatch._warmup.steps import safe_steps
-from leapwatch._warmup.transform import Space
+from leapwatch._warmup.steps import careful_steps, safe_steps
+from leapwatch._warmup.transform import Space, to_standard
 from leapwatch._warmup.wires import BlockWires, Wiring
 
 BUDGET = Allowance(chains=4, size=5, most=1000, depth=10, target=0.8)
@@ -106,6 +110,26 @@ def test_a_mode_is_negligible_by_its_mass_however_low_its_density(height, is_los
 
     at = np.random.default_rng(0).normal(0, 0.1, size)
     assert is_negligible(evaluate, at, np.full(size, 0.1), 0, lambda x: False, dtype) == is_lost
+
+
+def test_a_wide_direction_is_found_from_fewer_draws_than_columns():
+    size, rng = 200, np.random.default_rng(0)
+    wide, v = np.full(size, size**-0.5), rng.normal(size=(160, size))
+    x, slope = (v + (sd - 1) * np.outer(v @ wide, wide) for sd in (10, 1 / 10))
+    old = Space(None, None, np.zeros(size), Wiring()).identity().linear
+    standard = to_standard(fit_linear(x, slope, old, True), x, slope)[0]
+    assert (standard @ wide).std() < 1.6
+
+
+def test_a_chain_in_a_mode_of_its_own_gets_its_own_scales_if_the_others_are_far_off():
+    widths = np.array([200, 2, 1, 1])[:, None, None]
+    v, ones = np.random.default_rng(0).normal(size=(4, 20, 5)), np.ones((4, 20))
+    rows = Rows(v * widths, v / widths, 1000 * (widths[..., 0] > 1) * ones, *[ones] * 4)
+    seen = judge(rows, rows.x, rows.slope, depth=10, is_early=False)
+    space = Space(None, None, np.zeros(5), Wiring())
+    probe = SimpleNamespace(space=space, each_from_model=lambda centring, *both: both)
+    found = refit(probe, [space.identity()] * 4, rows, LATE, seen, seen.stranded)
+    assert np.allclose([own.linear.scale for own in found], [[200], [1], [1], [1]])
 
 
 def changes(weak):

@@ -195,15 +195,17 @@ def _learn(
 ) -> tuple[list[TunedChain], Learning]:
     seen, count = last.seen, last.rows.x.shape[1]
     transforms = [chain.tuning.transform for chain in chains]
-    if seen.has_arrived and learning.number >= plan.FIRST_LONG and seen.stranded.any():
-        lost = _lost(probe, transforms[0], last) & (learning.level != Level.DIAGONAL)
-        chains = _restarted(chains, lost, seen.behind)
+    apart = seen.stranded & (seen.has_arrived and learning.number >= plan.FIRST_LONG)
+    if apart.any():
+        shared = transforms[seen.behind.argmin()]
+        lost = _lost(probe, shared, last) & (learning.level != Level.DIAGONAL)
+        chains, apart = _restarted(chains, lost, seen.behind), apart & ~lost
         learning = learning._replace(moved=learning.moved + int(lost.sum()))
     if not keeps_transform:
         # Once the chains have arrived, most of the window before is of use too.
         count += count * 3 // 4 if seen.has_arrived else 0
         rows = _rows(chains, int(chains[0].tuning.window.pause), count)
-        chains = _switched(probe, chains, refit(probe, transforms, rows, learning, seen))
+        chains = _switched(probe, chains, refit(probe, transforms, rows, learning, seen, apart))
     if not seen.has_arrived:
         steps = _steps(chains)
         # The new transform allows a longer step, but only to the chains that it was fitted to.
@@ -249,7 +251,8 @@ def _step_back(
     learning = learning._replace(level=int(level), failures=0, stage=plan.FIRST_LONG + 1)
     old = [chain.tuning.transform for chain in chains]
     rows = _rows(chains, done, len(chains[0].tuning.rows))
-    chains = _switched(probe, chains, refit(probe, old, rows, learning, last.seen))
+    new = refit(probe, old, rows, learning, last.seen, last.seen.stranded)
+    chains = _switched(probe, chains, new)
     if level is Level.CONDITIONAL:
         chains = _with_steps(chains, np.full(len(chains), usual_step(budget.size)))
     # The step size has to adapt afresh.

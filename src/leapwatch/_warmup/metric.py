@@ -7,9 +7,13 @@ import numpy as np
 
 from leapwatch._warmup.state import LinearMap
 
+# A direction is kept if its variance is off by this factor.
 _LEAST_STRETCH = 2.0
-_DRAWS_PER_COLUMN = 3
-_RIDGE = 0.1
+# With fewer draws than this for each column, chance adds about this × √(columns ÷ draws) to that.
+_DRAWS_PER_COLUMN, _CHANCE = 3, 0.5
+# Few draws need a ridge, but it hides the widest directions, whose gradients are the smallest. So
+# it is only this × columns ÷ draws, and at most this.
+_RIDGE, _MOST_RIDGE = 0.01, 0.1
 
 
 def best_diagonal(of_x: np.ndarray, of_g: np.ndarray) -> np.ndarray:
@@ -52,12 +56,13 @@ def fit_linear(x: np.ndarray, g: np.ndarray, old: LinearMap, with_directions: bo
         x, g = x / scale, g * scale
         span = np.linalg.qr(np.concatenate([x, g]).T)[0] if size > 2 * count else np.eye(size)
         is_short = count < _DRAWS_PER_COLUMN * size
-        ridge = np.eye(span.shape[1]) * (_RIDGE if is_short else 1e-9)
+        height = min(_RIDGE * size / count, _MOST_RIDGE) if is_short else 1e-9
+        ridge = height * np.eye(span.shape[1])
         values, vectors = np.linalg.eigh(
             best_matrix(*(a.T @ a / count + ridge for a in (x @ span, g @ span)))
         )
         sizes = np.abs(np.log(np.maximum(values, 1e-12)))
-        least = np.log(_LEAST_STRETCH * (1 + is_short * np.sqrt(size / count)))
+        least = np.log(_LEAST_STRETCH * (1 + is_short * _CHANCE * np.sqrt(size / count)))
         kept = np.argsort(-sizes)[: min(np.count_nonzero(sizes > least), len(stretch))]
         directions[: len(kept)] = (span @ vectors[:, kept]).T
         stretch[: len(kept)] = np.sqrt(np.maximum(values[kept], 1e-12))
