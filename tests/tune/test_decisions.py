@@ -34,8 +34,8 @@ def window(length, correlation=0.0, rate=0.85, divergences=0, steps=5, skew=0.0)
     return judge(rows, v, slope, depth=10, is_early=False)
 
 
-def after_trial(seen, learning=LATE, room=1.0):
-    return plan.after_trial(seen, learning, np.array([8.0]), room, BUDGET)
+def after_trial(seen, learning=LATE, room=1.0, length=plan.LONG_TRIAL):
+    return plan.after_trial(seen, learning, np.array([8.0]), room, length, BUDGET)
 
 
 @pytest.mark.parametrize(
@@ -49,10 +49,32 @@ def after_trial(seen, learning=LATE, room=1.0):
         (window(60, correlation=0.6), Move.END),
         (window(60, correlation=0.99), Move.LEARN),
         (window(12, steps=63), Move.LEARN),
+        (window(12)._replace(fall=3), Move.EXTEND),
+        (window(12)._replace(fall=9), Move.LEARN),
+        (window(60, rate=0.75), Move.END),
+        (window(60, rate=0.75, skew=3), Move.RESTEP),
     ],
 )
 def test_warmup_ends_only_after_a_trial_that_did_well(seen, move):
     assert after_trial(seen) is move
+
+
+def test_a_trial_is_longer_after_divergences_and_is_judged_before_any_draw_is_forgotten():
+    def length(divergences, began=100):
+        return plan.trial_length(np.array([9] * plan.FIRST_LONG + divergences), began, BUDGET)
+
+    assert length([]) == length([0, 1]) == length([5, 0, 0, 0]) == plan.LONG_TRIAL
+    assert (length([1, 0, 1]), length([2], began=900)) == (720, 400)
+    seen, pauses = window(12), [112]
+    while after_trial(seen, length=720) is Move.EXTEND:
+        pauses.append(plan.longer_trial(100, seen, BUDGET).pause)
+        seen = seen._replace(draws=4 * (pauses[-1] - 100))
+    assert pauses == [112, 160, 220, 280]
+
+
+def test_a_bent_posterior_gets_half_the_rejections_that_a_normal_one_may_have():
+    normal, bent = (careful_steps(np.array([0.1]), 0.8, bend, 5)[0] for bend in (0.3, 1))
+    assert (normal, bent**2) == pytest.approx((0.1, 0.1**2 / 2))
 
 
 def test_a_transform_that_keeps_failing_is_left_for_the_next_level_and_the_last_is_kept():
@@ -68,9 +90,11 @@ def test_a_conditional_map_that_passes_is_kept_however_well_an_earlier_trial_see
 
 
 def test_a_slow_kernel_is_repeated_but_takes_no_more_gradients_than_one_deepest_tree():
-    assert plan.repeats(window(60), LATE, BUDGET, 1) == 0
-    assert plan.repeats(window(60, correlation=0.8), LATE, BUDGET, 1) >= 3
-    assert plan.repeats(window(60, correlation=0.8, steps=400), LATE, BUDGET, 1) == 1
+    assert plan.repeats(window(60), BUDGET, 1) == 0
+    assert [plan.repeats(window(60, 0.2, skew=skew), BUDGET, 1) for skew in (0, 3)] == [0, 1]
+    assert plan.repeats(window(60, correlation=0.8), BUDGET, 1) >= 3
+    assert plan.repeats(window(60, correlation=0.8, steps=400), BUDGET, 1) == 1
+    assert plan.repeats(window(60, correlation=0.8, divergences=1), BUDGET, 1) == 0
 
 
 def test_no_window_in_which_the_step_adapts_ends_warmup_and_a_dead_one_drops_the_transform():

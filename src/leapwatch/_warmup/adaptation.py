@@ -12,7 +12,7 @@ import numpy as np
 from leapwatch._numerics.laplace import least_log_mass
 from leapwatch._types import PyTree
 from leapwatch._warmup import plan
-from leapwatch._warmup.judge import Seen, bend_of, judge
+from leapwatch._warmup.judge import Seen, bend_of, judge, misfit
 from leapwatch._warmup.modes import is_negligible
 from leapwatch._warmup.plan import Allowance, Move
 from leapwatch._warmup.probe import Probe
@@ -29,7 +29,7 @@ from leapwatch._warmup.state import (
     WarmupWindow,
     cast,
 )
-from leapwatch._warmup.steps import safe_steps, steps_for, usual_step
+from leapwatch._warmup.steps import careful_steps, safe_steps, steps_for, usual_step
 from leapwatch._warmup.transform import from_standard, to_standard
 
 _log = logging.getLogger("leapwatch")
@@ -113,14 +113,16 @@ def update(
     chains = _changed(chains, log=log)
 
     if window.is_trial:
-        chains = _keep_best(chains, seen, learning)
-        safe = safe_steps(wanted, budget.target, seen.bend, budget.size)
+        judged = _keep_best(chains, seen, learning)
+        safe = careful_steps(wanted, budget.target, seen.bend, budget.size)
         room = float(np.median(safe / _steps(chains)))
-        move = plan.after_trial(seen, learning, log[:logged, -1], room, budget)
+        length = plan.trial_length(log[:logged, 2], window.began, budget)
+        move = plan.after_trial(seen, learning, log[:logged, -1], room, length, budget)
         has_room = learning.level == Level.CENTRED and budget.has_room_for_a_level(done)
-        if has_room and plan.is_doubtful(seen) and _pays(probe, chains[0].tuning):
+        if has_room and plan.is_doubtful(seen) and _has_a_rival(probe, judged[0].tuning, last):
             move = Move.STEP_BACK
     else:
+        judged = chains
         best = float(shared.best.score)
         move = plan.after_learning(seen, learning, log[:logged, -1], best, done, budget)
     work = _work(probe, shared.transform)
@@ -132,11 +134,15 @@ def update(
     if move is Move.END and is_beaten and done < budget.most:
         move, learning = Move.STEP_BACK, learning._replace(level=int(Level.DIAGONAL))
     if move is Move.END:
-        return final(chains, done, plan.repeats(seen, learning, budget, work))
+        return final(chains, done, plan.repeats(seen, budget, work))
     if done == budget.most:
-        return final(_out_of_time(probe, budget, chains, last, window, wanted), done, 0)
+        chains = _out_of_time(probe, budget, chains, last, window, learning, wanted)
+        return final(chains, done, 0)
     if move is Move.EXTEND:
-        return _changed(chains, window=plan.trial_window(window.began, plan.LONG_TRIAL, budget))
+        return _changed(chains, window=plan.longer_trial(window.began, seen, budget))
+    # A transform is scored by its last trial. The best of several would be the luckiest.
+    if move not in (Move.CUT, Move.RESTEP):
+        chains = judged
     if window.is_trial and not (move is Move.LEARN and learning.stage < plan.FIRST_LONG):
         learning = learning._replace(failures=learning.failures + 1)
 
@@ -174,6 +180,8 @@ def _read(
     y, slope = probe.each_from_model(chains[0].tuning.transform.centring, rows.x, rows.slope)
     is_early = learning.number < plan.FIRST_LONG
     seen = judge(rows, *_standard(chains, y, slope), window.depth, is_early)
+    # A trial may outlast the rows that are kept, but it goes on only while nothing has diverged.
+    seen = seen._replace(draws=len(chains) * (window.pause - window.began))
     return _Window(rows, y, slope, seen)
 
 
@@ -225,10 +233,11 @@ def _trial_steps(
     centring = chains[0].tuning.transform.centring
     v, slope = _standard(chains, *probe.each_from_model(centring, last.rows.x, last.rows.slope))
     bend = bend_of(v[kept], slope[kept])
-    steps = safe_steps(steps * _CUT ** (min(diverged, 2) / 2), budget.target, bend, budget.size)
-    if bend > _SHARP_BEND and recent.diverging.any() and not diverged:
-        steps = safe_steps(_CUT * steps, budget.target, bend, budget.size)
-    return steps
+    is_sharp = bend > _SHARP_BEND and recent.diverging.any()
+    cut = _CUT if is_sharp else _CUT ** (min(diverged, 2) / 2)
+    limits = budget.target, bend, budget.size
+    shortened = safe_steps(cut * safe_steps(steps, *limits), *limits)
+    return np.minimum(shortened, careful_steps(steps, *limits))
 
 
 def _step_back(
@@ -267,6 +276,13 @@ def _next_level(probe: Probe, tuning: Tuning, learning: Learning) -> Level:
     if learning.level < Level.LINEAR and (wiring.effects or wiring.blocks):
         return Level.LINEAR
     return Level.DIAGONAL if learning.level < Level.DIAGONAL else Level.BEST
+
+
+def _has_a_rival(probe: Probe, tuning: Tuning, last: _Window) -> bool:
+    """Whether the next level promises more than centring, which may even have done harm."""
+    kept = ~last.seen.behind
+    own = misfit(last.rows.x[kept], last.rows.slope[kept])
+    return misfit(last.y[kept], last.slope[kept]) > own or _pays(probe, tuning)
 
 
 def _pays(probe: Probe, tuning: Tuning) -> bool:
@@ -320,15 +336,18 @@ def _out_of_time(
     chains: list[TunedChain],
     last: _Window,
     window: WarmupWindow,
+    learning: Learning,
     wanted: np.ndarray,
 ) -> list[TunedChain]:
     best = chains[0].tuning.best.score
-    if best < np.inf and best < plan.score(last.seen):
+    if learning.level != Level.BEST and best < plan.score(last.seen):
         return _at_best(probe, chains)
+    bend = last.seen.bend
+    steps = careful_steps(wanted, budget.target, bend, budget.size)
     if window.is_trial:
-        wanted = np.minimum(wanted, _steps(chains))
+        steps = np.minimum(steps, _steps(chains))
     cut = _CUT if last.seen.divergences else 1
-    return _with_steps(chains, safe_steps(cut * wanted, budget.target, last.seen.bend, budget.size))
+    return _with_steps(chains, safe_steps(cut * steps, budget.target, bend, budget.size))
 
 
 def _at_best(probe: Probe, chains: list[TunedChain]) -> list[TunedChain]:

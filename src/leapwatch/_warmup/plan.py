@@ -12,7 +12,7 @@ import numpy as np
 
 from leapwatch._warmup.judge import Seen
 from leapwatch._warmup.state import Learning, Level, WarmupWindow
-from leapwatch._warmup.steps import usual_step
+from leapwatch._warmup.steps import share_of_misses, usual_step
 
 # Each stage's draws over all chains, and its deepest tree. Chains that are still on their way
 # repeat the last short one, this many times at most.
@@ -23,6 +23,9 @@ FIRST_LONG = len(_SHORT)
 _FIRST_TRIED, _LAST_TRIED, _MOST_SPENT = 3, len(_STAGES) + 1, 0.5
 # A trial's draws: for a posterior that is near normal, and for one with more than this bend.
 SHORT_TRIAL, LONG_TRIAL, _NORMAL_BEND = 48, 240, 0.5
+# After this many divergences in this many long windows before it, a trial takes this many draws.
+# Five times in six, they show the rate of 0.25% at which a run is no longer trusted.
+_WARNINGS, _RECENT, _WARY_TRIAL = 2, 3, 720
 FEWEST_ITERATIONS = 4
 # A good transform's gradients per effective draw, times the usual step.
 _GOOD_COST = 7.5
@@ -31,6 +34,8 @@ _FLAT = 0.75
 # A trial fails whose iterations each cost this many effective draws of the window before it, or
 # whose scales are off by this.
 _WORSE, _OFF = 3, 0.3
+# So does one whose potential falls by this many sds. One chain in four often drifts by half of it.
+_FALLING = 4
 # It fails if it is rejected this many times as often as the target allows, or one chain by this.
 _MOST_MISSES, _MOST_CHAIN_MISSES = 1.5, 2.5
 # Its step is too short if it could be this many times as long.
@@ -40,6 +45,9 @@ _TOO_SHORT = 1.5
 _LEAST_EFFICIENCY, _SURE_EFFICIENCY = 0.06, 0.33
 # An iteration makes up to this many transitions, to be worth this share of an effective draw.
 _MOST_TRANSITIONS, _WANTED_EFFICIENCY = 8, 0.45
+# Where the gradient bends, a trial may never have met the tail in which chains are slow. Tails have
+# mixed up to ten times worse than it promised, so below this an iteration makes two at the least.
+_SURE_IN_TAILS = 0.75
 # However good it is, no draw may take the work of more plain gradients than this.
 MOST_DRAW_WORK = 3000
 # A score counts each divergence in a hundred draws as this much more cost.
@@ -49,7 +57,7 @@ _MOST_FAILURES = 2
 # A level is given up if one of its long windows costs this many times the best score.
 _HOPELESS = 2
 # One that passes its trial is still given up at this many times.
-_BEATEN = 5
+_BEATEN = 2
 # The draws that a new level needs.
 _LEVEL_DRAWS = 500
 
@@ -104,22 +112,23 @@ def after_learning(
 
 
 def after_trial(
-    seen: Seen, learning: Learning, costs: np.ndarray, room: float, budget: Allowance
+    seen: Seen, learning: Learning, costs: np.ndarray, room: float, length: int, budget: Allowance
 ) -> Move:
-    """``room`` is how many times as long the step could safely be."""
+    """``room`` is how many times as long the step could safely be. See also `trial_length`."""
     is_final = learning.level == Level.BEST
     allowed, is_long = 1 - budget.target, seen.draws >= LONG_TRIAL
     # A rate from few draws is rough.
-    slack = math.sqrt(allowed / seen.draws)
-    is_rejected = 1 - seen.rate > _MOST_MISSES * allowed + slack
+    slack = math.sqrt(allowed / min(seen.draws, LONG_TRIAL))
+    is_rejected = 1 - seen.rate > _MOST_MISSES * allowed * share_of_misses(seen.bend) + slack
     is_stuck = 1 - seen.least_rate > _MOST_CHAIN_MISSES * allowed + 2 * slack * budget.chains**0.5
     is_off = seen.misscaling > _OFF and learning.stage < FIRST_LONG
     is_worse = seen.steps > _WORSE * costs[-1:].min(initial=np.inf)
     # Where the gradient bends, a high rate in the bulk is no reason for a longer step.
     is_short = room > _TOO_SHORT and seen.bend < _NORMAL_BEND
-    is_sure = seen.bend < _NORMAL_BEND and seen.efficiency > _WANTED_EFFICIENCY
+    is_plain = seen.has_arrived and seen.bend < _NORMAL_BEND and length == LONG_TRIAL
+    is_sure = is_plain and seen.efficiency > _WANTED_EFFICIENCY and _is_good(seen, budget)
 
-    if not is_final and (is_off or is_worse or not seen.has_arrived) and not is_long:
+    if not is_final and (is_off or is_worse or seen.fall > _FALLING) and not is_long:
         mend = Move.LEARN
     elif is_long and seen.efficiency < _LEAST_EFFICIENCY and not is_final:
         return Move.STEP_BACK if learning.failures else Move.LEARN
@@ -127,7 +136,7 @@ def after_trial(
         mend = Move.CUT
     elif is_rejected or (is_short and not learning.failures and not is_final):
         mend = Move.RESTEP
-    elif not is_long and not (is_sure and _is_good(seen, budget)):
+    elif seen.draws < length and not is_sure:
         return Move.EXTEND
     else:
         return Move.END
@@ -137,21 +146,30 @@ def after_trial(
     return Move.END if is_final else Move.STEP_BACK
 
 
+def trial_length(divergences: np.ndarray, began: int, budget: Allowance) -> int:
+    """The most draws that it takes. ``divergences`` are those of each earlier window."""
+    if divergences[FIRST_LONG:][-_RECENT:].sum() < _WARNINGS:
+        return LONG_TRIAL
+    return max(min(_WARY_TRIAL, (budget.most - began) * budget.chains), LONG_TRIAL)
+
+
 def is_doubtful(seen: Seen) -> bool:
     """Whether a long trial, passed or not, leaves it open that the run will be trusted."""
     return seen.draws >= LONG_TRIAL and seen.efficiency < _SURE_EFFICIENCY
 
 
-def repeats(seen: Seen, learning: Learning, budget: Allowance, work: float) -> int:
+def repeats(seen: Seen, budget: Allowance, work: float) -> int:
     """The further transitions that make each draw worth as much as a longer tree's would be.
 
     Together they take about as many gradients at the most as one tree is allowed. ``work`` is that
     of one gradient, in plain ones.
     """
     # More transitions of a kernel that has failed would only diverge more often.
-    if learning.level == Level.BEST:
+    if seen.divergences:
         return 0
     wanted = math.ceil(_WANTED_EFFICIENCY / seen.efficiency)
+    if seen.bend > _NORMAL_BEND and seen.efficiency < _SURE_IN_TAILS:
+        wanted = max(wanted, 2)
     affordable = int(min(2**budget.depth - 1, MOST_DRAW_WORK / work) / seen.steps)
     return max(min(wanted, affordable, _MOST_TRANSITIONS), 1) - 1
 
@@ -195,6 +213,11 @@ def trial_window(began: int, draws: int, budget: Allowance) -> WarmupWindow:
     if budget.most - pause < FEWEST_ITERATIONS:
         pause = budget.most
     return WarmupWindow(began, pause, began, budget.most, budget.depth, True)
+
+
+def longer_trial(began: int, seen: Seen, budget: Allowance) -> WarmupWindow:
+    """It is judged after each stretch, so that one which fails ends soon."""
+    return trial_window(began, (seen.draws // LONG_TRIAL + 1) * LONG_TRIAL, budget)
 
 
 def _is_good(seen: Seen, budget: Allowance) -> bool:

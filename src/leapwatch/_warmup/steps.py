@@ -17,6 +17,9 @@ _TOO_FEW_MISSES = 0.05
 _ALIKE = 3
 # The longest step for a normal posterior at NumPyro's default target, and how fast a bend cuts it.
 _LONGEST, _DEFAULT_TARGET, _PER_BEND = 1.15, 0.8, 1.8
+# Between these bends, the share of the target's misses that a step aims at falls to this. NumPyro's
+# own adaptation ends with about that share, so its steps are the ones that tails are known to bear.
+_BENDS, _BENT_MISSES = (0.5, 0.9), 0.5
 # A tree whose length is within these bounds has come full circle, in this many dimensions or more.
 _FULL_CIRCLE, _MANY = (5.7, 7.2), 20
 
@@ -59,6 +62,16 @@ def safe_steps(steps: np.ndarray, target: float, bend: float, size: int) -> np.n
     # doubling takes it from just short of half that period to just past the whole.
     counts = 2 ** np.ceil(np.log2(_FULL_CIRCLE[0] / steps + 1)) - 1
     return np.where(counts * steps < _FULL_CIRCLE[1], _FULL_CIRCLE[0] / counts, steps)
+
+
+def share_of_misses(bend: float) -> float:
+    """Of the rejections that the target allows, the share that a kernel for sampling may have."""
+    return float(np.interp(bend, _BENDS, (1, _BENT_MISSES)))
+
+
+def careful_steps(steps: np.ndarray, target: float, bend: float, size: int) -> np.ndarray:
+    """`safe_steps` from those that just meet the target. Misses grow as the square of the step."""
+    return safe_steps(np.sqrt(share_of_misses(bend)) * steps, target, bend, size)
 
 
 def _step_for(target: float, steps: np.ndarray, rates: np.ndarray) -> float:
