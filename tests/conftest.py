@@ -25,9 +25,9 @@ settings.load_profile("seeded")
 # What touches private names, the draws' last bits, ArviZ's two types, zarr or PyMC.
 STACK = """
     benchmark/test_operations benchmark/test_rewrites check/test_parts checkpoint/test_checkpoint
-    cli/test_command diagnose/test_other_samplers driver/test_launch findings/test_mixing model/
+    cli/test_command diagnose/test_other_samplers driver/test_launch model/
     page/ programs/ pymc/test_watched sampling/test_blackjax sampling/test_same_draws test_pickles
-    trace/ tune/ watch/ wrapper/
+    trace/ tune/ verdict/test_mixing watch/ wrapper/
 """.split()  # noqa: SIM905
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias, TypeGuard
 
 import arviz as az
+import numpy as np
 import xarray as xr
 
 _HAS_DATATREE = not az.__version__.startswith("0.")
@@ -34,6 +35,15 @@ def groups_of(trace: Trace) -> Datasets:
     if isinstance(trace, xr.DataTree):
         return {name: node.to_dataset() for name, node in trace.children.items()}
     return {name: trace[name] for name in trace.groups()}
+
+
+def ess_of_each_column(columns: np.ndarray, **options: object) -> np.ndarray:
+    """``arviz.ess`` of an array of shape (column, chain, draw)."""
+    if _HAS_DATATREE:
+        # A Dataset would stay in a cycle with ArviZ's accessor, and its memory with it.
+        return az.ess(columns, chain_axis=1, draw_axis=2, **options)
+    dataset = xr.Dataset({"x": (("column", "chain", "draw"), columns)})
+    return az.ess(dataset, **options)["x"].values
 
 
 def constant_dataset(arrays: dict[str, Any], dims: dict[str, list[str]]) -> xr.Dataset:

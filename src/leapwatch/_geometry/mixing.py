@@ -24,6 +24,9 @@ USUAL_RHAT = 1.01
 # With only so many draws a chain, chains that agree reach this R-hat.
 _ROUGH_DRAWS, ROUGH_RHAT = 500, 1.05
 _TAILS = (0.05, 0.95)
+# By each statistic, so many of the worst columns get ArviZ's own ESS, if one is within this factor
+# of the limit.
+_QUOTED, _NEAR = 8, 1.25
 
 
 @dataclass(frozen=True)
@@ -62,12 +65,22 @@ def measure_mixing(run: Run) -> Mixing:
 
 
 def _measure(run: Run) -> Mixing:
-    """The figures of ``az.summary``. ArviZ takes seconds to import, and one column at a time."""
+    """ArviZ takes columns one at a time, which is too slow for many thousands.
+
+    So all are measured in batches, with NumPyro's estimators. Its ESS can differ a little, so the
+    worst columns are measured again to match ``az.summary``, if they come near to failing.
+    """
     found = np.tile([[np.inf], [np.inf], [1.0]], run.layout.size)
     for part in batches(run.x):
         if (watched := run.watched[part]).any():
             found[:, part][:, watched] = _in_a_batch(run.x[..., part][..., watched])
     bulk, tail, rhat = found
+    worst = np.unique(np.argsort([bulk, tail, -rhat])[:, :_QUOTED])
+    # ArviZ's tails of a discrete site may be constants.
+    worst = worst[np.isfinite(found[:, worst]).all(0) & ~run.discrete[worst]]
+    if found[:2, worst].min(initial=np.inf) < _NEAR * _with_limits(run, *found).least_ess:
+        bulk[worst] = _arviz_ess(run.x[..., worst], method="bulk")
+        tail[worst] = _arviz_ess(run.x[..., worst], method="tail", prob=_TAILS)
     tail[run.discrete] = np.inf
     still = run.watched & (run.of_x.variances == 0).all(0)
     bulk[still], rhat[still] = 1, np.nan
@@ -126,7 +139,7 @@ def normal_scores(values: np.ndarray) -> np.ndarray:
 
 
 def rough_mixing(run: Run) -> Mixing:
-    """The plain ESS and split R-hat, which are quick enough to take during a run."""
+    """NumPyro's plain ESS and split R-hat, which are quick enough to take during a run."""
     ess = np.where(run.watched, by_batch(effective_size, run.x), np.inf)
     rhat = np.where(run.watched, by_batch(numpyro.diagnostics.split_gelman_rubin, run.x), 1.0)
     return _with_limits(run, ess, ess, rhat)
@@ -147,28 +160,19 @@ def rhat_by_chance(run: Run, ess: np.ndarray) -> np.ndarray:
 
 def effective_size(values: np.ndarray) -> np.ndarray:
     """The ESS of the mean of each column of an array of shape (chain, draw, column)."""
-    half = values.shape[1] // 2
-    total = 2 * half * values.shape[0]
-    # The transform is quickest along an axis that is contiguous.
-    halves = np.moveaxis(np.concatenate([values[:, :half], values[:, -half:]]), 1, -1)
-    halves = np.ascontiguousarray(halves, float)
-    means, padded = halves.mean(-1, keepdims=True), 2 ** (2 * half - 1).bit_length()
-    power = np.abs(np.fft.rfft(halves - means, padded)) ** 2
-    covariance = np.fft.irfft(power.mean(0), padded)[..., :half] / half
-    within = covariance[..., :1] * half / (half - 1)
-    correlation = 1 - (within - covariance) / (covariance[..., :1] + means.var(0, ddof=1))
+    half, total = values.shape[1] // 2, values.shape[0] * values.shape[1]
+    found = numpyro.diagnostics.effective_sample_size(
+        np.concatenate([values[:, :half], values[:, -half:]])
+    )
     # Draws that alternate can give any figure, even a negative one. Stan has the same cap.
-    return total / np.maximum(_autocorrelation_time(correlation), 1 / np.log10(total))
+    most = total * np.log10(total)
+    return np.where(found < 0, most, np.minimum(found, most))
 
 
-def _autocorrelation_time(correlation: np.ndarray) -> np.ndarray:
-    """Geyer's initial monotone sequence over the last axis, cut off as Stan and ArviZ cut it."""
-    count = max((correlation.shape[-1] - 1) // 2, 1)
-    even, odd = (correlation[..., start : 2 * count : 2].copy() for start in (0, 1))
-    even[..., 0] = 1
-    pairs = even + odd
-    is_summed = np.logical_and.accumulate(pairs > 0, axis=-1)
-    is_summed[..., -1] = False
-    summed = np.sum(np.minimum.accumulate(pairs, axis=-1) * is_summed, axis=-1)
-    following = np.take_along_axis(even, is_summed.sum(-1, keepdims=True), axis=-1)[..., 0]
-    return 2 * summed - 1 + np.maximum(following, 0)
+def _arviz_ess(values: np.ndarray, **options: object) -> np.ndarray:
+    # ArviZ takes seconds to import, which a sound run is spared.
+    from leapwatch._compat.arviz import ess_of_each_column
+
+    # Each column's draws are made contiguous, since ArviZ takes them one column at a time.
+    columns = np.ascontiguousarray(np.moveaxis(values, 2, 0), float)
+    return ess_of_each_column(columns, **options)
