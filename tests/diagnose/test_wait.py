@@ -36,7 +36,7 @@ def test_a_few_seconds_of_compiling_are_the_bottleneck_of_a_quick_run():
 def test_the_cure_is_the_one_that_the_run_has(monkeypatch):
     spent = timing(1e-6, sampling=0.5, compile=4.5)
     assert judged(spent, tuned=1)[1].endswith("went to tracing and loading.")
-    tuned = judged(dataclasses.replace(spent, compilations=1), tuned=1)[1]
+    tuned = judged(dataclasses.replace(spent, compilations=1), tuned=1, loop_kept=1)[1]
     assert ("the next fit of this model skips that" in tuned, CACHE in tuned) == (True, False)
     assert "JAX" not in judged(spent, sampler="nutpie.nuts")[1]
     monkeypatch.setattr(type(jax.config), "jax_compilation_cache_dir", "somewhere")

@@ -14,6 +14,9 @@ import pytest
 from numpyro.infer import NUTS
 
 import leapwatch as lw
+from leapwatch._diagnose.wait import cure_of_start_up
+from leapwatch._driver.results import state_of
+from leapwatch._geometry.columns import run_of
 from leapwatch._programs import disk, shared
 from tests.programs.test_lifting import X, agrees
 
@@ -130,23 +133,35 @@ def fit(y, prior, noise):
     ) * precision**0.5
     assert abs(draws.mean()) < 0.15
     assert abs(draws.std() - 1) < 0.1
-    return mcmc.timing.compilations
+    return mcmc
 
 
 def test_new_data_and_new_priors_compile_nothing_and_are_not_kept(home):
     y, noise = np.random.default_rng(0).normal(7, 1, 20).astype(np.float32), 1.2345678
     before = dict(jax.config.values)
-    assert [fit(y, 1, noise), fit(-3 * y, 0.1, 2.0)] == [1, 0]
+    runs = [fit(y, 1, noise), fit(-3 * y, 0.1, 2.0)]
+    assert [run.timing.compilations for run in runs] == [1, 0]
     assert jax.config.values == before
     kept = b"".join(file.read_bytes() for file in home.iterdir())
     for number in (*y, np.float32(noise), np.float32(1 / noise)):
         assert number.tobytes() not in kept
 
 
+def test_a_report_promises_the_next_fit_its_programs_only_if_they_were_kept(home, monkeypatch):
+    def cure():
+        shared.recent = shared.Recent()
+        return cure_of_start_up(run_of(state_of(fit(np.ones(20), 1.0, 1.0)).record()), None)
+
+    assert "keeps what it compiles" in cure()
+    assert "was reused" in cure()
+    monkeypatch.setenv("LEAPWATCH_CACHE", "off")
+    assert cure() == ""
+
+
 PROGRAM = """
 import numpy as np
 from tests.programs.test_disk import fit
-print(fit(np.linspace(0, {0}, 20), {0}, 1.0))
+print(fit(np.linspace(0, {0}, 20), {0}, 1.0).timing.compilations)
 """
 
 

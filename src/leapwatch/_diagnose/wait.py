@@ -74,8 +74,10 @@ def cure_of_start_up(run: Run, model: SampledDensity | None) -> str:
     """Empty for another library's sampler, or if the cures are already in use."""
     if run.words.is_foreign:
         return ""
+    if run.is_tuned and not run.timing.compilations:
+        return _LOADED
     if run.is_tuned:
-        return _KEPT if run.timing.compilations else _LOADED
+        return _KEPT if run.settings.get("loop_kept") else ""
     as_arguments = _AS_ARGUMENTS if model and model.compiles_its_data else None
     is_cached = bool(jax.config.jax_compilation_cache_dir)
     return sentences(as_arguments, None if is_cached else _CACHE)

@@ -12,6 +12,7 @@ import jax
 
 from leapwatch._driver.constants import Constants
 from leapwatch._driver.loop import Compiled, Loop
+from leapwatch._programs import disk
 from leapwatch._programs.shared import in_background, request
 
 _HOST_CALLBACK = re.compile(r"custom_call @\w*callback")
@@ -62,14 +63,20 @@ class LoopCache:
         self._constants: dict[str, Constants] = {}
         self._unshared: set[str] = set()
         self._run, self._shares = "", False
+        self._program: str | None = None
         self.compilations = 0
+
+    @property
+    def is_on_disk(self) -> bool:
+        """Whether another process will find the latest run's loop."""
+        return self._program is not None and disk.holds(self._program)
 
     def __bool__(self) -> bool:
         return bool(self._loops)
 
     def begin_run(self, shares: bool) -> None:
         self._run, self._shares = uuid.uuid4().hex, shares
-        self.compilations = 0
+        self._program, self.compilations = None, 0
         self.keep_only([x for k, x in self._loops.items() if self._constants[k].are_unchanged()])
 
     def request(self, loop: Loop) -> Future[Loop]:
@@ -77,6 +84,7 @@ class LoopCache:
         whole = functools.cache(loop.trace)
         options = loop.compiler_options
         if options is not None and (found := request(whole(), loop.sharding, options, folds=True)):
+            self._program = found.key
             self.compilations += found.is_compiled_now
             return in_background(lambda: loop.take(found.program.result()))
         # With nothing to reuse, the compiler need not wait for the key.

@@ -64,6 +64,11 @@ def load(key: str, device: Any, inputs: int, outputs: int) -> jax.stages.Compile
     return executable
 
 
+def holds(key: str) -> bool:
+    home = folder()
+    return home is not None and os.path.isfile(home / f"{key}.program")
+
+
 def save(key: str, executable: jax.stages.Compiled) -> None:
     if not (home := folder()):
         return

@@ -28,10 +28,11 @@ _MOST_KEPT = 32
 
 
 class Requested(NamedTuple):
-    """``program`` gives a function of the same arguments as the one that was traced."""
+    """A function that may still be compiling, and the ``key`` of its executable."""
 
     program: Future[Program]
     is_compiled_now: bool
+    key: str
 
 
 class Recent:
@@ -73,17 +74,17 @@ def request(
     donated = [i for i, info in enumerate(jax.tree.leaves(traced.args_info)) if info.donated]
     given = main.inputs[len(jax.tree.leaves(traced.args_info)) :]
     placed = _placed([*once.inputs, *given], sharding)
-    compiled, is_new = _executable(main, sharding, options, donated)
+    made = _executable(main, sharding, options, donated)
     if once.outputs:
-        folded = _executable(once, sharding, QUICKLY, [])[0].result()
+        folded = _executable(once, sharding, QUICKLY, []).program.result()
         placed.update(zip(once.outputs, folded(*map(placed.get, once.inputs)), strict=True))
     constants = [placed[value] for value in given]
     structure: PyTree = jax.tree.structure(traced.out_info)
 
-    def program(executable: jax.stages.Compiled, *arguments: PyTree) -> PyTree:
+    def program(executable: Program, *arguments: PyTree) -> PyTree:
         return structure.unflatten(executable(*jax.tree.leaves(arguments), *constants))
 
-    return Requested(in_background(lambda: partial(program, compiled.result())), is_new)
+    return made._replace(program=in_background(lambda: partial(program, made.program.result())))
 
 
 def compile_shared(traced: jax.stages.Traced) -> Future[Program]:
@@ -116,15 +117,14 @@ def _placed(values: Sequence[Value], sharding: Sharding) -> dict[Value, Any]:
 
 def _executable(
     routine: Routine, sharding: Sharding, options: Options, donated: list[int]
-) -> tuple[Future[jax.stages.Compiled], bool]:
-    """And whether it has to be compiled."""
+) -> Requested:
     device = next(iter(sharding.device_set))
     lines = [disk.setting(device), f"{options} {donated} {sharding}", *description(routine, {})]
     key = hashlib.sha256("\n".join(lines).encode()).hexdigest()
     counts = len(routine.inputs), len(routine.outputs)
     if found := recent.get(key) or disk.load(key, device, *counts):
         recent.put(key, found)
-        return in_background(lambda: found), False
+        return Requested(in_background(lambda: found), False, key)
 
     def leapwatch_program(*inputs: Array) -> list[Array]:
         return run(routine, {}, *inputs)
@@ -141,4 +141,4 @@ def _executable(
         disk.save(key, made)
         return made
 
-    return in_background(make), True
+    return Requested(in_background(make), True, key)

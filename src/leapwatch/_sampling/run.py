@@ -84,6 +84,8 @@ def run_chains(
             job = launch(setup, cache, bar.stage if bar else lambda name: None, began)
         run.states = list(job.states)
         run.note_parameters(position(job.states[0]))
+        if cache.is_on_disk:
+            run.sampler["loop_kept"] = 1
         if checkpoint:
             run.sampler["checkpointed"] = 1
             shared = job.placement.spans_processes
