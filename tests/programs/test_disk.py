@@ -63,9 +63,10 @@ def test_a_program_under_the_name_of_another_is_not_used(home):
     assert compiles_anew(jax.numpy.cos)
 
 
-def test_a_folder_that_others_can_write_to_is_not_read(home):
+@pytest.mark.parametrize("pattern", ["programs", "programs/*"])
+def test_what_others_can_write_to_is_not_read(home, pattern):
     compiles_anew()
-    home.chmod(0o777)
+    next(home.parent.glob(pattern)).chmod(0o777)
     assert compiles_anew()
 
 

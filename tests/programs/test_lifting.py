@@ -57,6 +57,14 @@ def under_scopes(a, data, x):
         return a * x + data
 
 
+def filled_twice(a, data, x):
+    def fill():
+        return jnp.broadcast_to(data, (2, 3))
+
+    outer = fill()
+    return lax.fori_loop(0, 2, lambda _, y: y * fill() + a, outer * x) - outer
+
+
 # Each is a function of a number, an array of data, and the program's argument.
 PROGRAMS = {
     "arithmetic": lambda a, data, x: {"y": a * x + jnp.log1p(data**2) / a, "own": (data, a)},
@@ -84,6 +92,7 @@ PROGRAMS = {
     "custom_vjp": lambda a, data, x: jax.value_and_grad(with_reverse_rule(a, data))(x),
     "remat": lambda a, data, x: jax.grad(jax.checkpoint(lambda x: jnp.sin(a * x) @ data))(x),
     "scopes": under_scopes,
+    "one broadcast in and out of a loop": filled_twice,
 }
 
 
@@ -194,6 +203,15 @@ def test_work_on_the_data_alone_is_set_aside_but_no_broadcast_is():
     once, main = lift(jax.make_jaxpr(function)(X), "cpu", folds=True)
     assert "lgamma" in names(once)
     assert names(main.steps[0].bodies[0]) == ["mul", "broadcast_in_dim", "add"]
+
+
+def test_small_data_are_not_made_into_a_huge_argument():
+    def function(x):
+        line = np.arange(5000, dtype=np.float32)
+        return jnp.sum(jnp.abs(jnp.subtract(line[:, None], line)) * x[0])
+
+    main = lift(jax.make_jaxpr(function)(X), "cpu", folds=True).main
+    assert max(value.aval.size for value in main.inputs) == 5000
 
 
 def test_a_model_that_runs_twice_has_its_constants_once():

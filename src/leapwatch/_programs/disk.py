@@ -32,7 +32,9 @@ def folder() -> Path | None:
     chosen = os.environ.get(VARIABLE, "")
     if chosen.lower() == "off":
         return None
-    return Path(os.path.expanduser(chosen) or platformdirs.user_cache_dir("leapwatch"), "programs")
+    home = os.path.expanduser(chosen) or platformdirs.user_cache_dir("leapwatch")
+    # In a container the user may have no home.
+    return None if home.startswith("~") else Path(home, "programs")
 
 
 def setting(device: Any) -> str:
@@ -46,8 +48,9 @@ def load(key: str, device: Any, inputs: int, outputs: int) -> jax.stages.Compile
         return None
     file = home / f"{key}.program"
     try:
-        _require_private(home)
-        content = file.read_bytes()
+        with file.open("rb") as stream:
+            _require_private(home.stat(), os.fstat(stream.fileno()))
+            content = stream.read()
         digest, payload = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
         if digest != _digest(key, payload):
             raise ValueError("it is damaged")
@@ -74,7 +77,7 @@ def save(key: str, executable: jax.stages.Compiled) -> None:
         return
     try:
         home.mkdir(0o700, parents=True, exist_ok=True)
-        _require_private(home)
+        _require_private(home.stat())
         payload = serialize(executable)[0]
         # Another process sees the whole file or none of it.
         descriptor, partial = tempfile.mkstemp(dir=home, prefix=f"{key}.program.")
@@ -93,12 +96,11 @@ def _digest(key: str, payload: bytes) -> bytes:
     return hashlib.sha256(key.encode() + payload).digest()
 
 
-def _require_private(home: Path) -> None:
+def _require_private(*statuses: os.stat_result) -> None:
     """Loading a program runs it, so nobody else may have been able to write one."""
-    status = home.stat()
-    is_open = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    if os.name == "posix" and (status.st_uid != os.getuid() or is_open):
-        raise PermissionError("other users can write to its folder")
+    for status in statuses if os.name == "posix" else ():
+        if status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            raise PermissionError("other users can write there")
 
 
 def _trim(home: Path) -> None:

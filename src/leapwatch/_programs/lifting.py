@@ -24,6 +24,8 @@ from leapwatch._programs.steps import Routine, Step, Value, pruned
 _QUICK_POWERS = (-1, -0.5, 0.5, 1, 2, 3)
 # Derivatives are full of arrays that are filled or padded with zeros, which XLA removes.
 _FILLING = ("pad", "broadcast_in_dim")
+# A result that is larger than its data is kept only up to this many elements.
+_MOST_GROWN = 4_000_000
 # Names for ``jax.named_scope``, of which the innermost counts. A sampler's own numbers never
 # change, and it compiles sooner with them in sight.
 OWN_NUMBERS, USERS_NUMBERS = "leapwatch_own_numbers", "leapwatch_users_numbers"
@@ -130,13 +132,12 @@ class _Reader:
     def _fold(self, step: Step, steps: list[Step]) -> Sequence[Value]:
         """A broadcast is quicker to make again than to read, so it stays among the steps too."""
         key = (step.label, *step.inputs)
-        freedom = math.prod(value.freedom or 1 for value in step.inputs)
+        each = [value.freedom or 1 for value in step.inputs]
         for value in step.outputs:
-            value.freedom = min(freedom, math.prod(value.aval.shape))
-        if len(step.outputs) > 1:
+            size = math.prod(value.aval.shape)
+            freedom = math.prod(each) if size <= _MOST_GROWN else sum(each)
             # A step is in one part or the other, with all of its results.
-            for value in step.outputs:
-                value.freedom = math.prod(value.aval.shape)
+            value.freedom = size if len(step.outputs) > 1 else min(freedom, size)
         is_whole = all(map(_is_whole, step.outputs))
         if key not in self._folded:
             self._folded[key] = step.outputs

@@ -119,7 +119,7 @@ def _executable(
     routine: Routine, sharding: Sharding, options: Options, donated: list[int]
 ) -> Requested:
     device = next(iter(sharding.device_set))
-    lines = [disk.setting(device), f"{options} {donated} {sharding}", *description(routine, {})]
+    lines = [disk.setting(device), f"{options} {donated} {sharding}", *description(routine)]
     key = hashlib.sha256("\n".join(lines).encode()).hexdigest()
     counts = len(routine.inputs), len(routine.outputs)
     if found := recent.get(key) or disk.load(key, device, *counts):

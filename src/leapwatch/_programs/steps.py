@@ -1,5 +1,7 @@
 """A traced program as plain steps, which can be pruned, described and traced again."""
 
+import itertools
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -59,12 +61,16 @@ def pruned(routine: Routine, needed: dict[Value, None]) -> Routine:
     return routine._replace(steps=kept[::-1])
 
 
-def description(routine: Routine, numbers: dict[Value, int]) -> Iterator[str]:
+def description(routine: Routine) -> Iterator[str]:
     """Lines that are the same for two routines only if those compute the same."""
+    return _lines(routine, ChainMap(), itertools.count())
+
+
+def _lines(routine: Routine, outer: ChainMap[Value, int], unused: Iterator[int]) -> Iterator[str]:
+    numbers = outer.new_child()
 
     def declare(values: Sequence[Value]) -> str:
-        for value in values:
-            numbers[value] = len(numbers)
+        numbers.update({value: next(unused) for value in values})
         return " ".join(f"{value.aval.dtype}{value.aval.shape}" for value in values)
 
     def use(value: Value) -> str:
@@ -74,7 +80,7 @@ def description(routine: Routine, numbers: dict[Value, int]) -> Iterator[str]:
     for step in routine.steps:
         yield f"{step.label} of {' '.join(map(use, step.inputs))}"
         for body in step.bodies:
-            yield from description(body, numbers)
+            yield from _lines(body, numbers, unused)
         yield f"gives {declare(step.outputs)}"
     yield f"end {' '.join(map(use, routine.outputs))}"
 
@@ -84,9 +90,10 @@ def spelled(data: np.ndarray) -> str:
     return f"{data.dtype}{data.shape}={data.tobytes().hex()}"
 
 
-def run(routine: Routine, known: dict[Value, Any], *inputs: Any) -> list[Any]:
-    """The routine's outputs. ``known`` has the values of the routines around it."""
-    known.update(zip(routine.inputs, inputs, strict=True))
+def run(routine: Routine, outer: dict[Value, Any], *inputs: Any) -> list[Any]:
+    """The routine's outputs. ``outer`` has the values of the routines around it."""
+    # A body may make a broadcast again, and what it makes must not outlive it.
+    known = outer | dict(zip(routine.inputs, inputs, strict=True))
 
     def read(values: Sequence[Value]) -> list[Any]:
         return [known.get(value, value.data) for value in values]
