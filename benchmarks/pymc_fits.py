@@ -1,7 +1,7 @@
 """PyMC's and Bambi's default fit: under Python, under ``leapwatch run``, and with ``--tune``.
 
 The sampler is PyMC's own choice, so run this once with nutpie installed and once without. Each fit
-is a fresh process. A short fit fills PyTensor's cache first, and JAX has no cache.
+is a fresh process. A short fit fills PyTensor's cache first, and a tuned fit has an empty one.
 """
 
 import argparse
@@ -22,10 +22,15 @@ import xarray as xr
 
 from benchmarks.harness import Table, heading, markdown
 from benchmarks.published import corpus_names, worst_error
-from benchmarks.pymc_program import FORMULAS, cpu_seconds
+from benchmarks.pymc_program import FORMULAS
 
 COMMAND = ("-m", "leapwatch", "run")
 WANTED_ESS = 400
+COLUMNS = (
+    *("Model", "Sampler", "Fit's seconds", "Same draws", "Watched ÷ plain", "s/grad ÷ its own"),
+    *("Least ESS", "Seconds to ESS 400", "Default ÷ tuned"),
+    "Worst mean in sds: from the default / reference",
+)
 UNITS = {"ns": 1e-9, "µs": 1e-6, "ms": 1e-3, "s": 1.0}
 FIGURE = rf"[~≤ ]*([\d.]+) ({'|'.join(UNITS)})"
 
@@ -34,12 +39,12 @@ def run(name, sizes, *command, reports=True):
     """What the program found, with the process's seconds and its stderr."""
     environment = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
     with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder) / "found.pickle"
+        file, environment["LEAPWATCH_CACHE"] = Path(folder) / "found.pickle", folder
         program = ["-m", "benchmarks.pymc_program", name, str(file), json.dumps(sizes)]
         words = [sys.executable, *command, *program, *([] if reports else ["--exit"])]
-        began, cpu = time.time(), cpu_seconds()
+        began = time.time()
         done = subprocess.run(words, env=environment, capture_output=True, text=True)
-        whole = {"whole": time.time() - began, "whole_cpu": cpu_seconds() - cpu}
+        whole = {"whole": time.time() - began}
         if done.returncode:
             raise RuntimeError(f"{name} failed under {command}:\n{done.stderr}")
         found = pickle.loads(file.read_bytes())
@@ -58,12 +63,9 @@ def least_ess(draws):
     return float(az.ess(moving)["x"].min())
 
 
-def to_wanted_ess(found, ess, clock):
+def to_wanted_ess(found, ess):
     """A fit that falls short would have to sample for longer. None is credited for a surplus."""
-    sampling = found["sampling"]
-    if clock != "whole":
-        sampling *= found["fit_cpu"] / found["fit"]
-    return found[clock] + sampling * max(WANTED_ESS / ess - 1, 0)
+    return found["whole"] + found["sampling"] * max(WANTED_ESS / ess - 1, 0)
 
 
 def reported_over_own(watched):
@@ -85,75 +87,52 @@ def errors(name, plain, tuned):
     return f"{gaps.max():.2f} / " + ("none" if reference is None else f"{reference:.2f}")
 
 
-def plain_fit(name, sizes):
-    run(name, sizes | {"draws": 5, "tune": 5})
-    return run(name, sizes)
+def watch(name, sizes, plain):
+    """The cells of a row, and the figures that have targets."""
+    watched = run(name, sizes, *COMMAND, reports=False)
+    is_same = np.array_equal(*(columns(x["draws"]) for x in (plain, watched)), True)
+    cost, figure = watched["fit"] / plain["fit"], reported_over_own(watched)
+    cells = "yes" if is_same else "**no**", f"{cost:.2f}", f"{figure:.2f}"
+    return cells, (is_same, cost, figure)
 
 
-def watch(names, sizes):
-    """Prints a row for each model, and gives each figure with its bounds."""
-    titles = "Same draws", "Fit's seconds", "Watched ÷ plain", "In CPU time", "s/grad ÷ its own"
-    heading("Watched", "Model", "Sampler", *titles)
-    same, costs, figures = [], [], []
-    for name in names:
-        plain, watched = plain_fit(name, sizes), run(name, sizes, *COMMAND, reports=False)
-        same.append(np.array_equal(*(columns(x["draws"]) for x in (plain, watched)), True))
-        costs.append(watched["fit"] / plain["fit"])
-        figures.append(reported_over_own(watched))
-        ratios = costs[-1], watched["fit_cpu"] / plain["fit_cpu"], figures[-1]
-        cells = "yes" if same[-1] else "**no**", f"{plain['fit']:.1f}"
-        markdown(name, plain["sampler"], *cells, *(f"{ratio:.2f}" for ratio in ratios))
-    return [
-        ("Share of watched fits with the same draws", np.mean(same), 1, 1),
-        ("Watched ÷ plain, at most", max(costs), None, 1.05),
-        ("s/grad ÷ the sampler's own, at least", np.min(figures), 0.9, None),
-        ("s/grad ÷ the sampler's own, at most", np.max(figures), None, 1.1),
-    ]
-
-
-def tune(names, sizes):
+def tune(name, sizes, plain):
     """The same for ``--tune``. Each pair is the default's and ours."""
-    titles = "Least ESS", "Seconds to ESS 400", "Default ÷ tuned", "In CPU time"
-    titles += "In CPU time, before the report", "Worst mean in sds: from the default / reference"
-    heading("Tuned", "Model", "Sampler", *titles)
-    gains = []
-    for name in names:
-        plain, tuned = plain_fit(name, sizes), run(name, sizes, *COMMAND, "--tune")
-        ess = least_ess(plain["draws"]), least_ess(tuned["draws"])
-        clocks = ("whole", "whole_cpu", "cpu")
-        theirs = [to_wanted_ess(plain, ess[0], clock) for clock in clocks]
-        ours = [to_wanted_ess(tuned, ess[1], clock) for clock in clocks]
-        gains.append(theirs[0] / ours[0])
-        left = re.search(r"is not tuned, because (.*)", tuned["said"])
-        markdown(
-            f"{name} (not tuned: {left[1]})" if left else name,
-            plain["sampler"],
-            f"{ess[0]:,.0f} / {ess[1]:,.0f}",
-            f"{theirs[0]:.1f} / {ours[0]:.1f}",
-            *(f"{ratio:.2f}" for ratio in np.divide(theirs, ours)),
-            errors(name, plain, tuned),
-        )
-    return [
-        ("Default ÷ tuned, geometric mean", statistics.geometric_mean(gains), 3, None),
-        ("Default ÷ tuned, at least", min(gains), 0.8, None),
-    ]
+    tuned = run(name, sizes, *COMMAND, "--tune")
+    ess = least_ess(plain["draws"]), least_ess(tuned["draws"])
+    theirs, ours = map(to_wanted_ess, (plain, tuned), ess)
+    left = re.search(r"is not tuned, because (.*)", tuned["said"])
+    pairs = f"{ess[0]:,.0f} / {ess[1]:,.0f}", f"{theirs:.1f} / {ours:.1f}"
+    last = f"not tuned: {left[1]}" if left else errors(name, plain, tuned)
+    return (*pairs, f"{theirs / ours:.2f}", last), (theirs / ours,)
+
+
+def measure(name, sizes):
+    run(name, sizes | {"draws": 5, "tune": 5})
+    plain = run(name, sizes)
+    watched, tuned = watch(name, sizes, plain), tune(name, sizes, plain)
+    markdown(name, plain["sampler"], f"{plain['fit']:.1f}", *watched[0], *tuned[0])
+    return *watched[1], *tuned[1]
 
 
 def main():
-    parts = {"watch": watch, "tune": tune}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help="by default, the corpus and five Bambi models")
-    parser.add_argument("--only", choices=parts)
     for size in ("draws", "tune", "chains"):
         parser.add_argument(f"--{size}", type=int, help="by default, PyMC's")
     options = vars(parser.parse_args())
-    names, only = options.pop("models") or [*corpus_names(), *FORMULAS], options.pop("only")
+    names = options.pop("models") or [*corpus_names(), *FORMULAS]
     sizes = {size: value for size, value in options.items() if value is not None}
-    figures = [row for part in ([only] if only else parts) for row in parts[part](names, sizes)]
+    heading("Watched, and then tuned", *COLUMNS)
+    same, costs, figures, gains = zip(*(measure(name, sizes) for name in names), strict=True)
     print()
     table = Table()
-    for row in figures:
-        table.row(*row)
+    table.row("Share of watched fits with the same draws", np.mean(same), 1, 1)
+    table.row("Watched ÷ plain, at most", max(costs), None, 1.05)
+    table.row("s/grad ÷ the sampler's own, at least", np.min(figures), 0.9)
+    table.row("s/grad ÷ the sampler's own, at most", np.max(figures), None, 1.1)
+    table.row("Default ÷ tuned, geometric mean", statistics.geometric_mean(gains), 3)
+    table.row("Default ÷ tuned, at least", min(gains), 0.8)
     return int(table.missed)
 
 

@@ -52,10 +52,6 @@ def overhear_nutpie(own):
     manager.update = noted
 
 
-def cpu_seconds():
-    return sum(os.times()[:4])
-
-
 def main(name, file, sizes):
     import pymc as pm
 
@@ -67,9 +63,9 @@ def main(name, file, sizes):
     if name in FORMULAS and importlib.util.find_spec("nutpie"):
         # Bambi takes PyMC's own sampler unless it is told.
         options["inference_method"] = "nutpie"
-    began, cpu = time.time(), cpu_seconds()
+    began = time.time()
     trace = model.fit(**options) if name in FORMULAS else pm.sample(model=model, **options)
-    found |= {"fit": time.time() - began, "fit_cpu": cpu_seconds() - cpu}
+    found["fit"] = time.time() - began
     stats, attrs = trace.sample_stats, trace.posterior.attrs
     if "perf_counter_diff" in stats:
         found["gradient"] = float(stats["perf_counter_diff"].sum() / stats["n_steps"].sum())
@@ -78,7 +74,6 @@ def main(name, file, sizes):
         "sampler": attrs["inference_library"],
         "sampling": attrs["sampling_time"] * draws / (draws + attrs["tuning_steps"]),
         "draws": {site: x.values for site, x in trace.posterior.data_vars.items()},
-        "cpu": cpu_seconds(),
     }
     with open(file, "wb") as stream:
         pickle.dump(found, stream)
