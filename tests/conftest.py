@@ -50,10 +50,10 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
-def _no_shared_loops(monkeypatch):
+def _no_shared_loops():
     """No test may depend on a loop that an earlier one compiled."""
-    monkeypatch.setattr(loop_cache, "shared", loop_cache.SharedLoops())
-    monkeypatch.setattr(shared, "recent", shared.Recent())
+    loop_cache.shared.clear()
+    shared.recent.clear()
 
 
 @pytest.fixture(autouse=True)

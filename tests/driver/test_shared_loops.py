@@ -97,7 +97,7 @@ def test_the_cache_keeps_neither_a_kernel_nor_its_run_alive():
 
 
 def test_the_least_recently_used_go_when_there_are_too_many_or_too_much_data():
-    shared = loop_cache.SharedLoops()
+    shared = loop_cache.shared
     for i in range(20):
         shared.put(str(i), i + 1, 0)
         assert shared.get("0") == 1

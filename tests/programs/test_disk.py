@@ -29,7 +29,7 @@ def home(tmp_path, monkeypatch):
 
 def compiles_anew(function=lambda x: 2.5 * x):
     """Whether a process that has only the folder would have to."""
-    shared.recent = shared.Recent()
+    shared.recent.clear()
     return agrees(function)
 
 
@@ -150,7 +150,7 @@ def test_new_data_and_new_priors_compile_nothing_and_are_not_kept(home):
 
 def test_a_report_promises_the_next_fit_its_programs_only_if_they_were_kept(home, monkeypatch):
     def cure():
-        shared.recent = shared.Recent()
+        shared.recent.clear()
         return cure_of_start_up(run_of(state_of(fit(np.ones(20), 1.0, 1.0)).record()), None)
 
     assert "keeps what it compiles" in cure()

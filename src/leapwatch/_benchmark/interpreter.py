@@ -6,15 +6,11 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from leapwatch._compat.jax import evaluate
+from leapwatch._compat.jax import CALLS, FACTORISATIONS, called, evaluate
 from leapwatch._model.program import feeding
 from leapwatch._model.source import Place, place_of
 from leapwatch._types import Array
 
-# To step into one of the second kind is to lose the derivative that it declares.
-PLAIN_CALLS = {"jit", "pjit", "closed_call"}
-CALLS = PLAIN_CALLS | {"custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
-FACTORISATIONS = {"cholesky", "lu", "eigh", "svd", "qr", "triangular_solve"}
 LOOPS = {"scan", "while"}
 
 Variables = dict[Var, Any]
@@ -62,9 +58,9 @@ class Interpreter(NamedTuple):
     def _apply(
         self, equation: JaxprEqn, inputs: list[Operand], place: Place | None
     ) -> list[Operand]:
-        outputs, params = self.rule(equation, inputs, place), equation.params
+        outputs = self.rule(equation, inputs, place)
         if outputs is None and equation.primitive.name in self.calls:
-            return self.run(params.get("jaxpr", params.get("call_jaxpr")), inputs, place)
+            return self.run(called(equation), inputs, place)
         if outputs is None:
             outputs = evaluate(equation, arrays(inputs))
         is_constant = are_constant(inputs)

@@ -11,7 +11,6 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from leapwatch._benchmark.interpreter import (
-    FACTORISATIONS,
     LOOPS,
     Interpreter,
     Operand,
@@ -20,7 +19,7 @@ from leapwatch._benchmark.interpreter import (
     rough_work,
 )
 from leapwatch._benchmark.rounds import Budget, time_in_turns
-from leapwatch._compat.jax import all_equations, evaluate
+from leapwatch._compat.jax import FACTORISATIONS, all_equations, evaluate
 from leapwatch._model.model import Model
 from leapwatch._model.program import compile_quickly
 from leapwatch._model.source import Place, place_of

@@ -30,6 +30,18 @@ _LAPACK = {
     *("cholesky", "eig", "eigh", "geqp3", "geqrf", "hessenberg", "householder_product", "lu"),
     *("ormqr", "qr", "schur", "svd", "triangular_solve", "tridiagonal", "tridiagonal_solve"),
 }
+# Operations that merely call a program. To step into one that is not plain is to lose the
+# derivative that it declares.
+PLAIN_CALLS = {"jit", "pjit", "closed_call"}
+CALLS = PLAIN_CALLS | {"custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
+FACTORISATIONS = {"cholesky", "lu", "eigh", "svd", "qr", "triangular_solve"}
+
+# These save a quarter to a half of the compiler's time, and slow a gradient a little.
+HASTY_OPTIONS: Options = {"xla_backend_optimization_level": 1}
+if jax.__version_info__ < (0, 11):
+    HASTY_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+# For a program that runs too few times to repay any of the optimiser's work.
+QUICK_OPTIONS = HASTY_OPTIONS | {"xla_backend_optimization_level": 0}
 
 
 def enable_x64(enabled: bool = True) -> AbstractContextManager[object]:
@@ -94,6 +106,13 @@ def with_fresh_arrays(tree: Any, depth: int = 3) -> Any:
 
 def has_buffer_callback() -> bool:
     return jax.default_backend() in ("cpu", "gpu", "cuda", "rocm")
+
+
+def called(equation: JaxprEqn) -> Any:
+    """The program that an operation merely calls, if it is one of `CALLS`."""
+    if equation.primitive.name not in CALLS:
+        return None
+    return equation.params.get("jaxpr", equation.params.get("call_jaxpr"))
 
 
 def is_own_primitive(primitive: Primitive) -> bool:
@@ -166,12 +185,6 @@ def with_outputs(program: ClosedJaxpr, indices: Sequence[int]) -> ClosedJaxpr:
         equations[i] = equations[i].replace(outvars=[Var(first.aval), *rest])
     outputs = [equations[i].outvars[0] for i in indices]
     return ClosedJaxpr(inner.replace(eqns=equations, outvars=outputs), program.consts)
-
-
-def hasty_options() -> Options:
-    """Compiler options that save a quarter to a half of its time, and slow a gradient a little."""
-    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-    return {"xla_backend_optimization_level": 1, **older}
 
 
 def hangs_beside_another(equation: JaxprEqn) -> bool:

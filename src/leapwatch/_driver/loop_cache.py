@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import re
-import threading
 import uuid
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -13,10 +12,10 @@ import jax
 from leapwatch._driver.constants import Constants
 from leapwatch._driver.loop import Compiled, Loop
 from leapwatch._programs import disk
+from leapwatch._programs.recent import Recent
 from leapwatch._programs.shared import in_background, request
 
 _HOST_CALLBACK = re.compile(r"custom_call @\w*callback")
-_MOST_SHARED, _MOST_SHARED_BYTES = 8, 256_000_000
 
 
 class Kept(NamedTuple):
@@ -24,35 +23,8 @@ class Kept(NamedTuple):
     constants: Constants
 
 
-class SharedLoops:
-    """The loops that this process used last, for any object to take up."""
-
-    def __init__(self) -> None:
-        self._kept: dict[str, tuple[Kept, int]] = {}
-        self._lock = threading.Lock()
-
-    def __len__(self) -> int:
-        return len(self._kept)
-
-    def get(self, key: str) -> Kept | None:
-        with self._lock:
-            if key not in self._kept:
-                return None
-            self._kept[key] = self._kept.pop(key)
-            return self._kept[key][0]
-
-    def put(self, key: str, loop: Kept, size: int) -> None:
-        """``size`` counts the bytes of data that the executable keeps alive."""
-        if size > _MOST_SHARED_BYTES:
-            return
-        with self._lock:
-            kept = self._kept
-            kept[key] = loop, size
-            while len(kept) > _MOST_SHARED or sum(n for _, n in kept.values()) > _MOST_SHARED_BYTES:
-                del kept[next(iter(kept))]
-
-
-shared = SharedLoops()
+# The loops that this process used last, for any object to take up.
+shared = Recent[Kept](most=8, most_bytes=256_000_000)
 
 
 class LoopCache:

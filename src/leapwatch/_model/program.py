@@ -6,16 +6,14 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, Literal
 
-from leapwatch._compat.jax import hasty_options, inner_programs
+from leapwatch._compat.jax import QUICK_OPTIONS, inner_programs
 from leapwatch._model.source import Place, place_of
 from leapwatch._types import Program
 
 
 def compile_quickly(function: Program, fuse: bool = True) -> jax.stages.Wrapped:
     """`jax.jit` for a program that runs too few times to repay the optimiser's work."""
-    options = hasty_options() | {"xla_backend_optimization_level": 0}
-    if not fuse:
-        options["xla_disable_hlo_passes"] = "fusion"
+    options = QUICK_OPTIONS | ({} if fuse else {"xla_disable_hlo_passes": "fusion"})
     return jax.jit(function, compiler_options=options)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from leapwatch._compat.jax import is_own_primitive
+from leapwatch._compat.jax import called, is_own_primitive
 from leapwatch._programs.steps import spelled
 
 # These run code that is found by a name or an address, or that divides work among devices.
@@ -79,11 +79,3 @@ def _program_text(closed: Any) -> str:
 
 def literal_of(atom: Any) -> np.ndarray:
     return np.asarray(atom.val, atom.aval.dtype)
-
-
-def called(equation: JaxprEqn) -> Any:
-    """The program that an operation merely calls. A derivative's rule is of no more use by now."""
-    name = equation.primitive.name
-    if name in ("custom_jvp_call", "custom_vjp_call", "closed_call"):
-        return equation.params["call_jaxpr"]
-    return equation.params["jaxpr"] if name in ("jit", "remat2") else None

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from leapwatch._compat.jax import scan_sizes
+from leapwatch._compat.jax import called, scan_sizes
 from leapwatch._model.source import Place, place_of
 from leapwatch._model.trees import is_key
-from leapwatch._programs.labels import Unshareable, called, label_of, literal_of, require_plain
+from leapwatch._programs.labels import Unshareable, label_of, literal_of, require_plain
 from leapwatch._programs.steps import Routine, Step, Value, pruned
 
 # XLA has a far quicker form for each of these powers.
@@ -112,6 +112,7 @@ class _Reader:
     ) -> Sequence[Value]:
         require_plain(equation)
         name, params = equation.primitive.name, equation.params
+        # A derivative's rule is of no more use by now.
         if body := called(equation):
             return self.read(body, given, steps, origin)
         if name == "cond" and (platforms := params.get("branches_platforms")):

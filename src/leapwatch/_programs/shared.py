@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -12,19 +11,19 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from leapwatch._compat.jax import compile_afresh, platform_of
+from leapwatch._compat.jax import QUICK_OPTIONS, compile_afresh, platform_of
 from leapwatch._model.trees import host_leaves, rebuild
 from leapwatch._programs import disk
 from leapwatch._programs.labels import Unshareable
 from leapwatch._programs.lifting import lift
+from leapwatch._programs.recent import Recent
 from leapwatch._programs.steps import Routine, Value, description, run
 from leapwatch._types import Array, Options, Program, PyTree
 
 _log = logging.getLogger("leapwatch")
 
-# For a program that runs too few times to repay the optimiser's work.
-QUICKLY = {"xla_backend_optimization_level": 0}
-_MOST_KEPT = 32
+# The executables that this process used last.
+recent = Recent[jax.stages.Compiled](most=32)
 
 
 class Requested(NamedTuple):
@@ -33,27 +32,6 @@ class Requested(NamedTuple):
     program: Future[Program]
     is_compiled_now: bool
     key: str
-
-
-class Recent:
-    """The executables that this process used last."""
-
-    def __init__(self) -> None:
-        self._kept: dict[str, jax.stages.Compiled] = {}
-        self._lock = threading.Lock()
-
-    def get(self, key: str) -> jax.stages.Compiled | None:
-        return self._kept.get(key)
-
-    def put(self, key: str, executable: jax.stages.Compiled) -> None:
-        with self._lock:
-            self._kept.pop(key, None)
-            self._kept[key] = executable
-            if len(self._kept) > _MOST_KEPT:
-                del self._kept[next(iter(self._kept))]
-
-
-recent = Recent()
 
 
 def request(
@@ -76,7 +54,7 @@ def request(
     placed = _placed([*once.inputs, *given], sharding)
     made = _executable(main, sharding, options, donated)
     if once.outputs:
-        folded = _executable(once, sharding, QUICKLY, []).program.result()
+        folded = _executable(once, sharding, QUICK_OPTIONS, []).program.result()
         placed.update(zip(once.outputs, folded(*map(placed.get, once.inputs)), strict=True))
     constants = [placed[value] for value in given]
     structure: PyTree = jax.tree.structure(traced.out_info)
@@ -89,9 +67,9 @@ def request(
 
 def compile_shared(traced: jax.stages.Traced) -> Future[Program]:
     """For a short-lived program on the default device."""
-    if requested := request(traced, jax.device_put(0).sharding, QUICKLY, folds=False):
+    if requested := request(traced, jax.device_put(0).sharding, QUICK_OPTIONS, folds=False):
         return requested.program
-    return in_background(partial(traced.lower().compile, QUICKLY))
+    return in_background(partial(traced.lower().compile, QUICK_OPTIONS))
 
 
 def split_key(key: jax.Array, count: int) -> jax.Array:

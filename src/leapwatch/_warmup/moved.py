@@ -5,7 +5,7 @@ import numpy as np
 from numpyro.infer.hmc import HMCState
 
 from leapwatch._model.layout import Layout
-from leapwatch._model.program import compile_quickly
+from leapwatch._programs.shared import compile_shared
 from leapwatch._types import Args, Kwargs
 from leapwatch._warmup.kernel import TunedHMC, first_chain
 from leapwatch._warmup.transform import carry_gradient
@@ -33,7 +33,7 @@ def as_moved(
         as_moved(request.kernel, run.states[0], arguments, layout, positions, gradients)
 
     All chains share one centring, so one call serves the draws of all, and ``state`` may be that of
-    vectorized chains. Each call compiles a small program, unless nothing was recentred.
+    vectorized chains.
     """
     first = first_chain(state)
     like, (linear, centring) = first.z, first.adapt_state.mm_state.transform.in_use()
@@ -53,6 +53,7 @@ def as_moved(
         order = layout.columns(list(space.layout.shapes))
         dtype = linear.scale.dtype
         given = positions[:, order].astype(dtype), gradients[:, order].astype(dtype)
-        moved = compile_quickly(lambda draws: jax.lax.map(one, draws))(given)
+        traced = jax.jit(lambda draws: jax.lax.map(one, draws)).trace(given)
+        moved = compile_shared(traced).result()(given)
     back = np.argsort(order)
     return np.asarray(moved[0])[:, back], np.asarray(moved[1])[:, back]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 from jax.extend.core import JaxprEqn
 
-from leapwatch._compat.jax import inner_programs
+from leapwatch._compat.jax import FACTORISATIONS, inner_programs
 from leapwatch._model.program import feeding
 
 # The unit is one element of an elementwise operation, which is about a nanosecond.
@@ -38,6 +38,6 @@ def _work_of(equation: JaxprEqn) -> float:
     if name == "dot_general":
         summed = equation.params["dimension_numbers"][0][0]
         size += size * math.prod(first[axis] for axis in summed) / _PRODUCTS_PER_UNIT
-    elif name in ("cholesky", "triangular_solve", "lu", "qr", "eigh", "svd"):
+    elif name in FACTORISATIONS:
         size += _PER_FACTORISATION + size * first[-1] / _PRODUCTS_PER_UNIT
     return _PER_OPERATION + size

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from numpyro.infer.hmc import HMCState
 
 from leapwatch._backends.numpyro.start import Request, split
 from leapwatch._compat import numpyro as private
-from leapwatch._compat.jax import hasty_options
+from leapwatch._compat.jax import HASTY_OPTIONS
 from leapwatch._driver.launch import Setup
 from leapwatch._driver.loop import Pooling, Sampler
 from leapwatch._model.model import Model, unconstrain
@@ -34,6 +34,14 @@ _ATTEMPTS = 100
 _MOST_HASTY_WORK = 50_000
 
 
+class _Begun(NamedTuple):
+    """``pooling`` is ``None`` once warmup is over."""
+
+    probe: Probe
+    pooling: Pooling | None
+    states: list[ChainState]
+
+
 def tuned_setup(request: Request) -> Setup:
     kernel, arguments, chains = request.kernel, request.arguments, request.chains
     given = private.position_in(request.init_params)
@@ -42,10 +50,10 @@ def tuned_setup(request: Request) -> Setup:
     )
 
     @functools.cache
-    def begin() -> tuple[Probe, Pooling | None, list[ChainState]]:
+    def begin() -> _Begun:
         kernel.prepare(keys[0], arguments.args, arguments.kwargs)
         if request.resume is not None:
-            return _probe(kernel, request, resumes[0].z), None, resumes
+            return _Begun(_probe(kernel, request, resumes[0].z), None, resumes)
         probe = _probe(kernel, request, params[0])
         starts = _starts(kernel, probe, keys, params)
         space = probe.space
@@ -59,7 +67,8 @@ def tuned_setup(request: Request) -> Setup:
         budget = Allowance(chains, space.layout.size, most, depth, kernel.target)
         first = adaptation.init(probe, budget, starts, transform)
         states = [_first_state(probe, *each) for each in zip(first, keys, strict=True)]
-        return probe, _pooling(probe, budget, bool(learned), bool(request.batch_size)), states
+        pooling = _pooling(probe, budget, bool(learned), bool(request.batch_size))
+        return _Begun(probe, pooling, states)
 
     def other(state: ChainState) -> Sampler | None:
         if not state.adapt_state.mm_state.transform.centring.in_use().conditional:
@@ -69,13 +78,14 @@ def tuned_setup(request: Request) -> Setup:
 
     def sampler(state: ChainState) -> Sampler:
         probe, pooling, _ = begin()
-        options = hasty_options() if probe.work < _MOST_HASTY_WORK else {}
+        # A resumed run must choose as the first did, or its last bits would differ.
+        options = HASTY_OPTIONS if probe.work < _MOST_HASTY_WORK else {}
         own = request.sampler(state)
         return dataclasses.replace(own, pooling=pooling, other=other, compiler_options=options)
 
-    each = [lambda i=i: begin()[2][i] for i in range(chains)]
+    each = [lambda i=i: begin().states[i] for i in range(chains)]
     return Setup(
-        starts=[lambda: stack(begin()[2])] if request.batch_size else each,
+        starts=[lambda: stack(begin().states)] if request.batch_size else each,
         sampler=sampler,
         data=arguments.data,
         inputs=(arguments.args, arguments.kwargs),

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from leapwatch._benchmark.interpreter import CALLS, Interpreter, Operand, are_constant
-from leapwatch._compat.jax import evaluate
+from leapwatch._benchmark.interpreter import Interpreter, Operand, are_constant
+from leapwatch._compat.jax import CALLS, evaluate
 from leapwatch._inspection.sites import term
 from leapwatch._inspection.target import Target
 from leapwatch._model.source import Place

@@ -9,7 +9,6 @@ from jax.extend.core import ClosedJaxpr
 
 from leapwatch._benchmark.agreement import disagreement, probe_points
 from leapwatch._benchmark.interpreter import (
-    PLAIN_CALLS,
     Interpreter,
     Operand,
     Rule,
@@ -20,6 +19,7 @@ from leapwatch._benchmark.interpreter import (
 from leapwatch._benchmark.programs import Mode, Repeats
 from leapwatch._benchmark.rounds import Budget, time_in_turns
 from leapwatch._benchmark.verdicts import beats
+from leapwatch._compat.jax import PLAIN_CALLS
 from leapwatch._inspection.target import Target
 from leapwatch._model.program import compile_quickly
 from leapwatch._report.phrases import rounded
