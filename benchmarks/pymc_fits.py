@@ -2,7 +2,8 @@
 
 The sampler is PyMC's own choice, so run this once with nutpie installed and once without. Each fit
 is a fresh process. A short fit fills PyTensor's cache first. The tuned fit is made twice: with our
-cache empty, and again with what that left in it.
+cache empty, and again with what that left in it. "No fit" only builds the model and imports what a
+tuned fit needs, so no sampler in JAX could be quicker.
 """
 
 import argparse
@@ -29,9 +30,10 @@ COMMAND = ("-m", "leapwatch", "run")
 WANTED_ESS = 400
 COLUMNS = (
     *("Model", "Sampler", "Fit's seconds", "Same draws", "Watched ÷ plain", "s/grad ÷ its own"),
-    *("Least ESS: default / tuned", "Seconds to ESS 400: default / tuned / again"),
-    *("Default ÷ tuned", "Default ÷ again"),
-    "Worst mean in sds: from the default / reference",
+    *("Least ESS: default / tuned", "Divergences: default / tuned", "Tuned is trusted"),
+    "Seconds to ESS 400: default / tuned / again / no fit",
+    *("Default ÷ tuned", "Default ÷ again", "Default ÷ no fit"),
+    "Worst gap in sds: from the default's median / the reference's mean",
 )
 UNITS = {"ns": 1e-9, "µs": 1e-6, "ms": 1e-3, "s": 1.0}
 FIGURE = rf"[~≤ ]*([\d.]+) ({'|'.join(UNITS)})"
@@ -81,9 +83,11 @@ def reported_over_own(watched):
 
 
 def errors(name, plain, tuned):
+    """From the default it is medians that are compared, as a horseshoe's scales have no mean."""
     theirs, ours = columns(plain["draws"]), columns(tuned["draws"])
     moves = theirs.std((1, 2)) > 0
-    gaps = np.abs(ours.mean((1, 2)) - theirs.mean((1, 2)))[moves] / theirs.std((1, 2))[moves]
+    gaps = np.abs(np.median(ours, (1, 2)) - np.median(theirs, (1, 2)))[moves]
+    gaps /= theirs.std((1, 2))[moves]
     pooled = {site: np.concatenate(x) for site, x in tuned["draws"].items()}
     reference = worst_error(name, pooled)
     return f"{gaps.max():.2f} / " + ("none" if reference is None else f"{reference:.2f}")
@@ -104,10 +108,13 @@ def tune(name, sizes, plain):
         tuned, again = (run(name, sizes, *COMMAND, "--tune", cache=cache) for _ in range(2))
     ess = [least_ess(fit["draws"]) for fit in (plain, tuned, again)]
     theirs, *ours = map(to_wanted_ess, (plain, tuned, again), ess)
+    ours.append(run(name, sizes | {"draws": 0})["whole"])
     gains = [theirs / seconds for seconds in ours]
     left = re.search(r"is not tuned, because (.*)", tuned["said"])
     cells = (
         f"{ess[0]:,.0f} / {ess[1]:,.0f}",
+        f"{plain['divergences']:,} / {tuned['divergences']:,}",
+        "yes" if "The draws can be trusted" in tuned["said"] else "no",
         " / ".join(f"{seconds:.1f}" for seconds in (theirs, *ours)),
         *(f"{gain:.2f}" for gain in gains),
         f"not tuned: {left[1]}" if left else errors(name, plain, tuned),
@@ -136,7 +143,7 @@ def main():
     sizes = {size: value for size, value in options.items() if value is not None}
     heading("Watched, and then tuned", *COLUMNS)
     rows = [measure(name, sizes, rounds) for name in names]
-    same, costs, figures, first, gains = zip(*rows, strict=True)
+    same, costs, figures, first, gains, ceilings = zip(*rows, strict=True)
     print()
     table = Table()
     table.row("Share of watched fits with the same draws", np.mean(same), 1, 1)
@@ -146,6 +153,7 @@ def main():
     table.row("Default ÷ tuned, geometric mean", statistics.geometric_mean(first))
     table.row("Default ÷ again, geometric mean", statistics.geometric_mean(gains), 3)
     table.row("Default ÷ again, at least", min(gains), 0.8)
+    table.row("Default ÷ no fit, geometric mean", statistics.geometric_mean(ceilings))
     return int(table.missed)
 
 

@@ -1,6 +1,7 @@
 """A program that knows nothing of leapwatch: it builds a model, fits it, and saves what it got.
 
-Its arguments are the model's name, the file to write, and the fit's sizes as JSON.
+Its arguments are the model's name, the file to write, and the fit's sizes as JSON. With no
+draws it makes no fit.
 """
 
 import importlib.util
@@ -9,6 +10,7 @@ import os
 import pickle
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -52,7 +54,7 @@ def overhear_nutpie(own):
     manager.update = noted
 
 
-def main(name, file, sizes):
+def fit(name, sizes):
     import pymc as pm
 
     from benchmarks.published import pymc_model
@@ -60,6 +62,11 @@ def main(name, file, sizes):
     found, options = {}, json.loads(sizes) | {"random_seed": 0}
     overhear_nutpie(found)
     model = bambi_model(name) if name in FORMULAS else pymc_model(name)
+    if options.get("draws") == 0:
+        # pm.sample imports nutpie, if it can, to choose its sampler.
+        for module in filter(importlib.util.find_spec, ("nutpie", "numpyro")):
+            importlib.import_module(module)
+        return found
     if name in FORMULAS and importlib.util.find_spec("nutpie"):
         # Bambi takes PyMC's own sampler unless it is told.
         options["inference_method"] = "nutpie"
@@ -70,17 +77,17 @@ def main(name, file, sizes):
     if "perf_counter_diff" in stats:
         found["gradient"] = float(stats["perf_counter_diff"].sum() / stats["n_steps"].sum())
     draws = trace.posterior.sizes["draw"]
-    found |= {
+    return found | {
         "sampler": attrs["inference_library"],
         "sampling": attrs["sampling_time"] * draws / (draws + attrs["tuning_steps"]),
+        "divergences": int(stats["diverging"].sum()),
         "draws": {site: x.values for site, x in trace.posterior.data_vars.items()},
     }
-    with open(file, "wb") as stream:
-        pickle.dump(found, stream)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:4])
+    name, file, sizes = sys.argv[1:4]
+    Path(file).write_bytes(pickle.dumps(fit(name, sizes)))
     if "--exit" in sys.argv:
         # Only the fit was to be timed, so the command need not make its report.
         os._exit(0)

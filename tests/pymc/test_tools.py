@@ -247,7 +247,9 @@ class BlackBox(pytensor.graph.Op):
 def test_an_operation_with_no_jax_form_is_refused_by_name():
     with pm.Model() as source:
         pm.Normal("y", BlackBox()(pm.Normal("x")), observed=1)
-    with pytest.raises(ValueError, match=r'"y" .* BlackBox, at test_tools.py:\d+, has no JAX form'):
+    with pytest.raises(
+        ValueError, match=r'"y" .* BlackBox, at test_tools.py:\d+, has no JAX form\.'
+    ):
         lw.from_pymc(source)
 
 

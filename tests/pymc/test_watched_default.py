@@ -43,6 +43,7 @@ def located():
     with pm.Model(coords={"place": ["a", "b", "c"]}) as model:
         mean, _ = pm.Normal("mean", dims="place"), pm.Gamma("rate", 4, 2)
         pm.Deterministic("double", 2 * mean, dims="place")
+        pm.Deterministic("is_high", mean > 1, dims="place")
         pm.Normal("y", mean, observed=pm.Data("seen", SEEN, dims="place"), dims="place")
     return model
 
@@ -112,6 +113,17 @@ def has_timing(fits):
 
 def test_a_watched_fit_gives_the_trace_that_it_would_have_given(fits, watched):
     assert_same_trace(watched[0], fits.plain)
+
+
+@pytest.mark.parametrize("discards", [True, False])
+def test_a_watched_fit_keeps_the_transformed_values_that_it_would_have_kept(fits, discards):
+    def fit():
+        kept = {"idata_kwargs": {"include_transformed": True}, "discard_tuned_samples": discards}
+        return fits.fit(progressbar=False, **kept)
+
+    plain = fit()
+    with lw.watch():
+        assert_same_trace(fit(), plain)
 
 
 def test_a_watched_run_has_each_draws_gradient_for_the_data_that_it_saw(fits):

@@ -84,10 +84,10 @@ class Graph:
             ) as error:
                 place = declared_at(node.outputs[0])
                 where = f", at {place.location}," if place else ""
-                # PyTensor's reason may name a package to install.
+                # PyTensor's reason may name a package to install, or only repeat the operation.
                 reason = str(error).partition("\n")[0].rstrip(".")
-                message = f"{node.op}{where} has no JAX form ({reason})."
-                raise NotImplementedError(message) from error
+                because = "" if str(node.op) in reason else f" ({reason})"
+                raise NotImplementedError(f"{node.op}{where} has no JAX form{because}.") from error
             results = results if len(node.outputs) > 1 else [results]
             known.update(zip(node.outputs, results, strict=True))
         return jnp.asarray(every[wanted])

@@ -24,6 +24,7 @@ _TICK = 1e-3
 # Each option that we turn on, and the statistic that it adds. Neither changes the draws.
 _VECTORS = {"store_gradient": "gradient", "store_unconstrained": "unconstrained_draw"}
 _GROUPS = {"warmup": "warmup_sample_stats", "sampling": "sample_stats"}
+_WARMUP = ("warmup_posterior", "warmup_sample_stats")
 
 
 class _ProgressListener:
@@ -135,7 +136,8 @@ def _as_asked(groups: Datasets, options: Options) -> Datasets:
     unasked = [name for name in _VECTORS if not options.get(name)]
     kept = {}
     for name, group in groups.items():
-        if name.startswith("warmup_") and not options.get("save_warmup", True):
+        # nutpie gives warmup's unconstrained values whether or not it is to save warmup.
+        if name in _WARMUP and not options.get("save_warmup", True):
             continue
         if name.endswith("unconstrained_posterior") and "store_unconstrained" in unasked:
             continue

@@ -33,8 +33,10 @@ def nutpie_trace(fit: Fit, record: Record, sample: Callable[..., Trace], options
     sizes = {"num_tune": record.attrs["tuning_steps"], "num_draws": options["draws"]}
     groups = {}
     for prefix, rows in phases.items():
+        posterior = _posterior(fit, rows, keeps_values)
         arrays = {
-            "posterior": _posterior(fit, rows, keeps_values),
+            # nutpie stores even a comparison or an index as float64.
+            "posterior": {name: np.asarray(x, float) for name, x in posterior.items()},
             "sample_stats": their_statistics(rows["stats"], dtypes, in_warmup=bool(prefix)),
         }
         for name, own in arrays.items():
