@@ -151,6 +151,7 @@ def main():
     table.row("s/grad ÷ the sampler's own, at least", np.min(figures), 0.9)
     table.row("s/grad ÷ the sampler's own, at most", np.max(figures), None, 1.1)
     table.row("Default ÷ tuned, geometric mean", statistics.geometric_mean(first))
+    table.row("Default ÷ tuned, at least", min(first), 0.8)
     table.row("Default ÷ again, geometric mean", statistics.geometric_mean(gains), 3)
     table.row("Default ÷ again, at least", min(gains), 0.8)
     table.row("Default ÷ no fit, geometric mean", statistics.geometric_mean(ceilings))
