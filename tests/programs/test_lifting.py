@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from leapwatch._compat.jax import QUICK_OPTIONS
 from leapwatch._programs import shared
 from leapwatch._programs.lifting import OWN_NUMBERS, USERS_NUMBERS, lift
 
@@ -23,7 +24,7 @@ def _no_disk(monkeypatch):
 
 def requested(function, folds=True):
     traced = jax.jit(lambda x: function(x)).trace(X)
-    return shared.request(traced, jax.device_put(0).sharding, shared.QUICKLY, folds)
+    return shared.request(traced, jax.device_put(0).sharding, QUICK_OPTIONS, folds)
 
 
 def agrees(function, folds=True):
